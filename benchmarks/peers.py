@@ -1,0 +1,45 @@
+"""Other robust regressions, each fitting one response at a time. They return (seconds, slopes).
+
+The R packages come from Debian: apt-get install r-cran-conquer r-cran-quantreg libopenblas0.
+"""
+
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import timed
+
+
+def in_r(method, x, y, repeats=3):
+    with tempfile.NamedTemporaryFile() as file:
+        np.hstack([x, y]).T.tofile(file.name)
+        sizes = map(str, (*x.shape, y.shape[1], repeats))
+        command = ["Rscript", Path(__file__).with_suffix(".R"), method, file.name, *sizes]
+        seconds, *slopes = map(
+            float, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+        )
+    return seconds, np.reshape(slopes, (y.shape[1], -1))
+
+
+def in_python(method, x, y, repeats=1):
+    import statsmodels.api as sm
+    from sklearn.linear_model import HuberRegressor
+
+    fit = {
+        "huber": lambda column: HuberRegressor().fit(x, column).coef_,
+        "quantreg": lambda column: sm.QuantReg(column, sm.add_constant(x)).fit().params[1:],
+        "rlm": lambda column: sm.RLM(column, sm.add_constant(x)).fit().params[1:],
+    }[method]
+    return timed(lambda: np.array([fit(column) for column in y.T]), repeats)
+
+
+PEERS = {
+    "R conquer": partial(in_r, "conquer"),
+    "R quantreg pfn": partial(in_r, "quantreg-pfn"),
+    "scikit-learn Huber": partial(in_python, "huber"),
+    "statsmodels QuantReg": partial(in_python, "quantreg"),
+    "statsmodels RLM": partial(in_python, "rlm"),
+}

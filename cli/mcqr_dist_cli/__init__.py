@@ -1,0 +1,1 @@
+"""The `mcqr-dist` command: parse, call the public API, print."""

@@ -1,0 +1,3 @@
+from mcqr_dist_cli.main import main
+
+main(prog_name="mcqr-dist")

@@ -1,0 +1,40 @@
+"""The commands that make data and fits."""
+
+from typing import Any
+
+import click
+
+import mcqr_dist
+from mcqr_dist.options import NOISES, Options, Where
+from mcqr_dist_cli.display import progress_display
+from mcqr_dist_cli.shared import check_out, finish, formula_option, given, json_option, options_of, out_option
+
+
+@click.command()
+@click.argument("data")
+@formula_option
+@options_of(Options)
+@options_of(Where)
+@out_option
+@json_option
+def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
+    """Fit DATA, a zarr group or a table, and print the coefficients."""
+    check_out(out, data, options["reference"])
+    with progress_display() as progress:
+        result = mcqr_dist.fit(data, formula, progress=progress, **given(options))
+    finish(result, out, as_json)
+
+
+@click.command()
+@click.argument("out", metavar="OUT.zarr")
+@click.option("--rows", type=int, required=True)
+@click.option("--covariates", default=7, show_default=True)
+@click.option("--responses", default=2, show_default=True)
+@click.option("--noise", type=click.Choice(NOISES), default="t2", show_default=True)
+@click.option("--contamination", type=float, help="The outliers' share in the two mixtures.  [default: 0.1]")
+@click.option("--seed", default=0, show_default=True)
+def simulate(out: str, **options: Any) -> None:
+    """Write data from the MCQR paper's design to a new zarr group."""
+    with progress_display() as progress:
+        mcqr_dist.simulate(out, progress=progress, **options)
+    click.echo(f"Wrote {options['rows']:,} rows to {out}. Its `coef` attribute holds the true slopes.")

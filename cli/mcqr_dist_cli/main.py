@@ -1,0 +1,34 @@
+"""The entry point, and the exit status of each kind of failure."""
+
+import signal
+from typing import Any
+
+import click
+
+from mcqr_dist import InputError, MCQRError
+from mcqr_dist.text import printable
+from mcqr_dist_cli import fitting
+from mcqr_dist_cli.shared import show_warnings_plainly
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        show_warnings_plainly()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's stop cleans up as Ctrl-C does
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (MCQRError, OSError, MemoryError) as error:
+            click.echo("Error: " + "\n".join(map(printable, (str(error) or repr(error)).splitlines())), err=True)
+            raise SystemExit(2 if isinstance(error, InputError) else 1) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="mcqr-dist")
+def main() -> None:
+    """Robust regression with several responses, on data of any size."""
+
+
+for command in (fitting.fit, fitting.simulate):
+    main.add_command(command)

@@ -1,0 +1,74 @@
+"""Options and endings that several commands share."""
+
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+import mcqr_dist
+from mcqr_dist.files import output_path
+from mcqr_dist.text import printable
+
+NOT_CONVERGED = 3
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def options_of(declared: type) -> Decorator:
+    """A click option for each documented field of an options dataclass."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed([option for option in fields(declared) if option.metadata]):
+            flag, details = option.name.replace("_", "-"), dict(option.metadata)
+            if choices := details.pop("choices", None):
+                details["type"] = click.Choice(choices)
+            if isinstance(option.default, bool):
+                flag, details["is_flag"] = f"{flag}/--no-{flag}" if option.default else flag, True
+            command = click.option(f"--{flag}", default=option.default, show_default=bool(option.default), **details)(
+                command
+            )
+        return command
+
+    return decorate
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user typed. Defaults belong to the library."""
+    source = click.get_current_context().get_parameter_source
+    return {name: value for name, value in options.items() if source(name) != ParameterSource.DEFAULT}
+
+
+formula_option = click.option("--formula", metavar="F", help='The model for a table, such as "y1 + y2 ~ x + C(g)".')
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+out_option = click.option("--out", metavar="FILE", help="Save the result as JSON.")
+
+
+def check_out(out: str | None, *inputs: str | None) -> None:
+    """Refuse, before the work, an output that cannot be written or that would overwrite an input."""
+    if out is None:
+        return
+    target = output_path(out)
+    for source in filter(None, inputs):
+        if target.is_relative_to(Path(source).expanduser().resolve()):
+            raise mcqr_dist.InputError(f"--out {out} would write over or into the input {source}.")
+
+
+def echo_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=1, allow_nan=False))
+
+
+def finish(result: "mcqr_dist.Fit", out: str | None, as_json: bool) -> None:
+    if out is not None:
+        result.save(out)
+    click.echo(result.to_json().rstrip() if as_json else result.summary())
+    if not result.converged:
+        raise SystemExit(NOT_CONVERGED)
+
+
+def show_warnings_plainly() -> None:
+    warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {printable(message)}", err=True)

@@ -1,0 +1,45 @@
+"""Robust regression with several responses, by multiple-output composite quantile regression."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mcqr_dist.errors import ClusterError, InputError, MCQRError, MCQRWarning, SolverError
+from mcqr_dist.progress import Progress
+
+if TYPE_CHECKING:
+    from mcqr_dist.api.fitting import fit
+    from mcqr_dist.api.simulating import simulate
+    from mcqr_dist.results.fit import Fit, load
+
+__all__ = [
+    "ClusterError",
+    "Fit",
+    "InputError",
+    "MCQRError",
+    "MCQRWarning",
+    "Progress",
+    "SolverError",
+    "fit",
+    "load",
+    "simulate",
+]
+
+# The numerical libraries take seconds to import, so each name loads its module on first use.
+_HOMES = {
+    "fit": "api.fitting",
+    "simulate": "api.simulating",
+    "Fit": "results.fit",
+    "load": "results.fit",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("mcqr-dist")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

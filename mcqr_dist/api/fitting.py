@@ -1,0 +1,57 @@
+"""`fit`."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from mcqr_dist.data.open import open_data
+from mcqr_dist.errors import MCQRWarning
+from mcqr_dist.execution.placement import runner_at
+from mcqr_dist.inference.sandwich import sandwich
+from mcqr_dist.options import Options, Where, split_where
+from mcqr_dist.passes.dataset import Dataset
+from mcqr_dist.passes.terms import own_reference
+from mcqr_dist.progress import Listener, Progress, silent
+from mcqr_dist.results.building import build_fit
+from mcqr_dist.results.fit import Fit
+from mcqr_dist.solver.solve import Solved, solve
+
+
+def fit(data: Any, formula: str | None = None, *, progress: Listener = silent, **options: Any) -> Fit:
+    """Fit y = intercept + coef·x + noise by multiple-output composite quantile regression.
+
+    `coef` (d, p) minimises, over all n rows, the largest mean of u·(y - coef·x) among the couplings of the
+    rows with a reference sample u. The intercept is the spatial median of the standardised residuals.
+
+    `data` is a path or URL, a zarr group, a DataFrame, an xarray Dataset, or a pair (X, Y) of NumPy or Dask
+    arrays of shapes (n, p) and (n, d). Tables take a `formula` such as "y1 + y2 ~ x + C(g)". The options are
+    those of `mcqr-dist fit` with underscores, and `client=` runs on a `distributed` client. `progress` is
+    called with a `Progress` after each pass. Raises `InputError` if the data or options cannot be used.
+    """
+    where, rest = split_where(options)
+    model = Options.of(rest)
+    with opened(data, formula, model, where, progress) as dataset:
+        result, _ = fit_dataset(dataset, model, progress)
+    return announced(result)
+
+
+@contextmanager
+def opened(data: Any, formula: str | None, options: Options, where: Where, progress: Listener) -> Iterator[Dataset]:
+    """The data on its runner. Bad input is refused before any worker starts."""
+    with ExitStack() as cleanup:
+        source = open_data(data, options)
+        own_reference(options, len(source.responses))
+        yield Dataset(source, cleanup.enter_context(runner_at(where)), cleanup)
+
+
+def fit_dataset(dataset: Dataset, options: Options, progress: Listener) -> tuple[Fit, Solved]:
+    solved = solve(dataset, options, progress)
+    progress(Progress("standard errors"))
+    return build_fit(dataset, solved, sandwich(solved, options), options), solved
+
+
+def announced(result: Fit) -> Fit:
+    for note in result.notes:
+        warnings.warn(note, MCQRWarning, stacklevel=3)
+    return result

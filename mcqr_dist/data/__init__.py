@@ -1,0 +1,1 @@
+"""Stores, tables and arrays as validated partitions."""

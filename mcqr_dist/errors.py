@@ -1,0 +1,21 @@
+"""The errors and the warning that the package raises on purpose."""
+
+
+class MCQRError(Exception):
+    """Base of every deliberate error."""
+
+
+class InputError(MCQRError, ValueError):
+    """The data or the options cannot be used. The command line exits with status 2."""
+
+
+class ClusterError(MCQRError, RuntimeError):
+    """A cluster cannot be reached or cannot finish the work."""
+
+
+class SolverError(MCQRError, RuntimeError):
+    """A numerical routine failed, so there is no result to trust."""
+
+
+class MCQRWarning(UserWarning):
+    """Something about the data or the fit that changes how the result should be read."""

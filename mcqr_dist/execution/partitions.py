@@ -1,0 +1,115 @@
+"""A sequence of partitions, and the sums over it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import itemgetter
+from typing import Any, Generic, NamedTuple, TypeVar
+from uuid import uuid4
+
+from dask.task_spec import Task, TaskRef
+
+from mcqr_dist.errors import MCQRError
+from mcqr_dist.execution.runner import Graph, Runner
+from mcqr_dist.execution.threads import single_blas_thread
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_FAN_IN = 8
+
+
+def add(left: Any, right: Any) -> Any:
+    """Add two results: tuples and lists item by item, anything else by `+`. None adds nothing."""
+    if left is None or right is None:
+        return right if left is None else left
+    if isinstance(left, tuple | list):
+        items = [add(a, b) for a, b in zip(left, right, strict=True)]
+        return getattr(left, "_make", type(left))(items)
+    return left + right
+
+
+def add_all(*results: Any) -> Any:
+    return reduce(add, results, None)
+
+
+class _Recipe(NamedTuple):
+    """Functions to apply in turn, the first of them to the inputs."""
+
+    steps: tuple[Callable[..., Any], ...]
+    inputs: tuple[TaskRef, ...]
+
+
+@dataclass(frozen=True)
+class Partitions(Generic[T]):
+    """Partitions that are computed on demand. What is kept is only a cache: every one can be made again."""
+
+    runner: Runner
+    graph: Graph
+    recipes: list[_Recipe]
+
+    @classmethod
+    def of(cls, runner: Runner, pieces: Sequence[tuple[Callable[..., T], tuple[Any, ...]]]) -> "Partitions[T]":
+        """Each piece is a function and the Dask delayed objects whose results it takes."""
+        graph: Graph = {}
+        for shared in {id(item.dask): item.dask for _, inputs in pieces for item in inputs}.values():
+            graph.update(shared)
+        return cls(
+            runner,
+            graph,
+            [_Recipe((load,), tuple(TaskRef(i.key) for i in inputs)) for load, inputs in pieces],
+        )
+
+    def map(self, function: Callable[[T], R]) -> "Partitions[R]":
+        recipes = [_Recipe((*steps, function), inputs) for steps, inputs in self.recipes]
+        return Partitions(self.runner, self.graph, recipes)
+
+    def kept(self) -> "Partitions[T]":
+        graph, held = self.runner.keep(*self._tasks())
+        return Partitions(self.runner, graph, [_Recipe((), (item,)) for item in held])
+
+    def collect(self, start: int = 0, stop: int | None = None) -> list[T]:
+        return self.runner.compute(*replace(self, recipes=self.recipes[start:stop])._tasks())
+
+    def total(self, function: Callable[[T], R]) -> R:
+        """Add `function` over the partitions, along a tree that depends on their number alone."""
+        graph, keys = self.map(function)._tasks()
+        while len(keys) > 1:
+            runs = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
+            sums = [_Recipe((add_all,), tuple(map(TaskRef, run))) for run in runs]
+            graph, keys = Partitions[R](self.runner, graph, sums)._tasks()
+        return self.runner.compute(graph, keys)[0]
+
+    def shuffled(self, deal: Callable[[T], list[tuple[int, R]]], count: int, on_disk: bool) -> "Partitions[R | None]":
+        """`deal` cuts a partition into numbered pieces, and partition j of the result adds up the pieces numbered j."""
+        from dask.bag import Bag
+
+        recipes = self.map(deal).recipes + [_Recipe((list,), ())] * (count - len(self.recipes))
+        graph, keys = replace(self, recipes=recipes)._tasks()
+        bag = Bag(graph, keys[0][0], len(keys))
+        method = {"shuffle": "disk", "npartitions": count} if on_disk else {"shuffle": "tasks"}
+        grouped = bag.groupby(itemgetter(0), **method)
+        joins = [_Recipe((_join,), (TaskRef((grouped.name, j)),)) for j in range(count)]
+        return Partitions(self.runner, dict(grouped.dask), joins)
+
+    def _tasks(self) -> tuple[Graph, list[Any]]:
+        # The name is fresh, so that Dask never answers from an older task with the same key.
+        name = f"mcqr-{uuid4().hex}"
+        keys = [(name, number) for number in range(len(self.recipes))]
+        tasks = (Task(key, partial(run_steps, r.steps), *r.inputs) for key, r in zip(keys, self.recipes, strict=True))
+        return {**self.graph, **dict(zip(keys, tasks, strict=True))}, keys
+
+
+def run_steps(steps: tuple[Callable[..., Any], ...], *values: Any) -> Any:
+    try:
+        with single_blas_thread():
+            for step in steps:
+                values = (step(*values),)
+        return values[0]
+    except MCQRError as error:
+        alone = type(error)(*error.args)
+    raise alone  # an error whose cause cannot be pickled would leave a worker as a bare Exception
+
+
+def _join(groups: list[tuple[int, list[tuple[int, T]]]]) -> T | None:
+    return add_all(*(piece for _, pieces in groups for _, piece in pieces))

@@ -1,0 +1,47 @@
+"""Where tasks run: on this machine's threads unless a subclass says otherwise."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import dask.threaded
+import psutil
+from dask.task_spec import DataNode, TaskRef
+
+Graph = dict[Any, Any]
+
+STREAMING_CACHE = 1_200_000_000  # bytes; past this, data that lives in storage is read again on each pass
+
+
+class Runner:
+    """Dask's threaded scheduler."""
+
+    shares_memory = True
+
+    def compute(self, graph: Graph, keys: list[Any]) -> list[Any]:
+        return list(dask.threaded.get(graph, keys))
+
+    def keep(self, graph: Graph, keys: list[Any]) -> tuple[Graph, list[TaskRef]]:
+        """Compute the keys and hold their results where later tasks can refer to them."""
+        held = {key: DataNode(key, value) for key, value in zip(keys, self.compute(graph, keys), strict=True)}
+        return held, [TaskRef(key) for key in keys]
+
+    def cache_bytes(self, in_memory: bool) -> float:
+        """How much may be kept. `in_memory` says that the caller already holds the data in this process."""
+        room = _available_memory() / 2
+        return room if in_memory else min(room, STREAMING_CACHE)
+
+    def slots(self) -> int:
+        """How many tasks run at once."""
+        return int(dask.system.CPU_COUNT)
+
+    def require_same(self, probe: Callable[[], Any], what: str) -> None:
+        """Check that `probe` gives every worker the answer that it gives here."""
+
+
+def _available_memory() -> float:
+    available = float(psutil.virtual_memory().available)
+    limit = Path("/sys/fs/cgroup/memory.max")  # psutil reports the host's memory inside a container
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        return min(available, float(text))
+    return available

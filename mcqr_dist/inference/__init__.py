@@ -1,0 +1,1 @@
+"""Standard errors, the bootstrap and tests. Everything here returns plain arrays."""

@@ -1,0 +1,92 @@
+"""The sandwich covariance of the intercepts and slopes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.errors import InputError
+from mcqr_dist.options import Options
+from mcqr_dist.passes.location import LocationQuery
+from mcqr_dist.passes.prices import PriceQuery
+from mcqr_dist.passes.scores import Largest, ScoreQuery, ScoreSums
+from mcqr_dist.solver.newton import solve
+from mcqr_dist.solver.solve import Solved
+
+
+class Sandwich(NamedTuple):
+    std_error: Floats  # (d, 1 + p): each response's intercept, then its slopes
+    correlation: Floats  # of those, row by row; unlike a covariance it cannot overflow
+    degrees_of_freedom: float
+    n_groups: int | None
+    serial_correlation: float  # of neighbouring rows' scores, if it is beyond doubt
+    leverage: Largest
+
+
+def sandwich(solved: Solved, options: Options) -> Sandwich:
+    d, p = solved.slopes.shape
+    pulls, curvatures = zip(*(smooth.profile() for smooth in solved.wide), strict=True)
+    prices = [
+        PriceQuery(term, smooth.solution.slopes, smooth.solution.prices, smooth.band)
+        for term, smooth in zip(solved.terms, solved.wide, strict=True)
+    ]
+    location = LocationQuery(solved.slopes, solved.centre, solved.softening)
+    bandwidth = float(np.hypot(solved.softening, 0.7 * solved.n_distinct ** (-1 / 3)))
+    sums: ScoreSums = solved.residuals.totals(ScoreQuery(prices, list(pulls), location, bandwidth, options.serial))[0]
+    meat, blind, count = sums.squares if sums.units is None else sums.units.squares()  # type: ignore[misc]
+    meat[: d * p, : d * p] += np.kron(np.eye(d), blind)
+
+    # From scores to moves of the slopes, from those and the signs to moves of the centre, then to the data's units.
+    moves = np.zeros((d, 1 + p, d * p + d))
+    for term, curvature, inflation in zip(solved.terms, curvatures, _block_inflation(solved, options), strict=True):
+        inverse = solve(curvature, np.eye(len(curvature))) * inflation
+        moves[term.columns, 1:, term.columns.start * p : term.columns.stop * p] = inverse.reshape(term.dim, p, -1)
+    drag = sums.location_curvature[:, :, 1:].reshape(d, d * p) @ moves[:, 1:].reshape(d * p, -1)
+    moves[:, 0] = solve(sums.location_curvature[:, :, 0], np.eye(d, d * p + d, d * p) - drag)
+    moves[:, 1:] = solved.basis.whitener.T @ moves[:, 1:]
+    moves[:, 0] -= solved.basis.mean @ moves[:, 1:]
+    influence = np.tensordot(solved.standard.frame.colour(), moves, 1).reshape(d * (1 + p), -1)
+    units = np.abs(influence).max(axis=1)
+    influence /= units[:, None]
+    covariance = influence @ meat @ influence.T
+    spread = np.sqrt(np.diag(covariance))
+
+    freedom, n_groups = max(solved.n - p - 1, 1.0), None
+    if options.serial is not None:
+        freedom = min(freedom, 1.5 * solved.moments.n_rows / options.serial)
+    elif sums.units is not None:
+        if (n_groups := int(count)) < 2:
+            raise InputError("All rows are in one group, and standard errors need at least two groups.")
+        freedom = min(freedom, n_groups - 1)
+    correlation = (covariance + covariance.T) / 2 / np.outer(spread, spread)
+    serial = _serial_correlation(sums.neighbours)
+    # In an exact fit, what is left is floating-point error, which does not average out.
+    reach = np.linalg.norm(np.column_stack([solved.basis.whitener @ solved.basis.mean, solved.basis.whitener]), axis=0)
+    rounding = np.outer(solved.standard.grain.spread, reach + np.eye(1, 1 + p)[0]) * 1e-13
+    return Sandwich(
+        np.hypot((spread * units).reshape(d, 1 + p), rounding),
+        correlation,
+        freedom,
+        n_groups,
+        serial,
+        sums.leverage,
+    )
+
+
+def _block_inflation(solved: Solved, options: Options) -> list[float]:
+    """How much noisier the sum of block losses is than the full-sample loss whose scores are used.
+
+    A block ranks its rows less well, which lowers its loss by the same factor, and dither adds its variance.
+    """
+    if options.method != "blocks":
+        return [1.0] * len(solved.terms)
+    return [
+        float(np.clip(smooth.solution.loss / max(exact.loss, 1e-300), 1, 1.25) * np.sqrt(1 + term.step**2 / 12))
+        for term, smooth, exact in zip(solved.terms, solved.wide, solved.solutions, strict=True)
+    ]
+
+
+def _serial_correlation(neighbours: Floats) -> float:
+    products, squared_products, squares = neighbours
+    clear = products > 4.5 * np.sqrt(squared_products)
+    return float(np.max(products[clear] / squares[clear], initial=0.0))

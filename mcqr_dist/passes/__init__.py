@@ -1,0 +1,1 @@
+"""The sums over partitions that the solver and inference ask for."""

@@ -1,0 +1,90 @@
+"""Residuals in a frame: centred on a pilot fit, whitened, and with absurd values drawn in."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.passes.design import Columns
+
+CLIP = 1e4  # past this whitened norm, a residual keeps its direction and grows only as its logarithm
+_FAR = 3.0  # rows much beyond this ‖r‖²/d drop out of the shape, or a cluster of outliers would flatten it
+_SOFTENING = 0.02  # rounds the tip of the spatial median's cone, so that the pilot cannot cling to single rows
+
+
+class Frame(NamedTuple):
+    """The whitened residual of a row is whitener · (y - centre - slopes · z)."""
+
+    centre: Floats  # (d,)
+    slopes: Floats  # (d, p)
+    whitener: Floats  # (d, d)
+
+    def colour(self) -> Floats:
+        """The whitener's inverse, accurate however different the responses' units are."""
+        units = np.abs(self.whitener).max(axis=0)
+        return np.linalg.inv(self.whitener / units) / units[:, None]
+
+
+@dataclass(frozen=True)
+class Residuals(Columns):
+    """Columns whose `y` is the whitened pilot residual."""
+
+    stretch: Floats  # a row's true residual is (1 + stretch) times `y`
+
+
+def whitened(residuals: Floats, whitener: Floats) -> tuple[Floats, Floats, Floats]:
+    """Whiten and clip residuals (d, n). Returns them, their squared norms and the stretch that undoes the clip."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        white = whitener @ residuals
+        squares = np.einsum("ij,ij->j", white, white)
+    stretch = np.broadcast_to(0.0, len(squares))
+    if len(far := np.flatnonzero(~(squares <= CLIP**2))):
+        size, gain = np.abs(residuals[:, far]).max(axis=0), np.abs(whitener).max()
+        direction = whitener / gain @ (residuals[:, far] / size)
+        length = np.linalg.norm(direction, axis=0)
+        excess = np.log(size) + np.log(gain) + np.log(length / CLIP)
+        white[:, far] = direction * (CLIP * (1 + excess) / length)
+        squares[far] = (CLIP * (1 + excess)) ** 2
+        stretch = stretch.copy()
+        stretch[far] = np.exp(np.minimum(excess, 680)) / (1 + excess) - 1
+    return white, squares, stretch
+
+
+def _pilot_residuals(frame: Frame, rows: Columns) -> tuple[Floats, Floats, Floats]:
+    residuals = rows.y - frame.centre[:, None]
+    residuals -= frame.slopes @ rows.z
+    return whitened(residuals, frame.whitener)
+
+
+def in_frame(frame: Frame, rows: Columns) -> Residuals:
+    white, _, stretch = _pilot_residuals(frame, rows)
+    return Residuals(rows.z, white, rows.weights, rows.squares, rows.index, rows.groups, stretch)
+
+
+class FrameSums(NamedTuple):
+    """The estimating equations of a spatial-median regression, a shape and a scale."""
+
+    pull: Floats  # (d, 1 + p): spatial signs times (1, z)
+    shape: Floats  # (1 + d, 1 + d): (1, r) times (1, r), without the far rows
+    level: Floats  # mean of ‖r‖² / (‖r‖² + 0.65·d), or the same (d,) for each response alone
+    gram: Floats | None  # (1 + p, 1 + p): the matrix of the reweighted least-squares step
+
+
+def frame_sums(frame: Frame, separately: bool, with_gram: bool, rows: Columns) -> FrameSums:
+    white, squares, _ = _pilot_residuals(frame, rows)
+    d = len(white)
+    sizes = white**2 if separately else squares / d
+    level = sizes / (0.65 + sizes) @ rows.weights
+    pulls = rows.weights / np.sqrt(squares + _SOFTENING * d)
+    gram = _gram(rows.z, np.sqrt(pulls)) if with_gram else None
+    signs = white * pulls
+    shape = _gram(white, np.sqrt(rows.weights) / (1 + squares / (_FAR * d)) ** 2)
+    return FrameSums(np.column_stack([signs.sum(axis=1), signs @ rows.z.T]), shape, level, gram)
+
+
+def _gram(values: Floats, factors: Floats) -> Floats:
+    scaled = np.empty((1 + len(values), len(factors)))
+    scaled[0] = factors
+    np.multiply(values, factors, out=scaled[1:])
+    return scaled @ scaled.T

@@ -1,0 +1,104 @@
+"""The pass behind the standard errors: each row's influence on the slopes and the intercept."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.passes.design import Columns
+from mcqr_dist.passes.frame import Residuals
+from mcqr_dist.passes.location import LocationQuery
+from mcqr_dist.passes.prices import PriceQuery, slabs
+from mcqr_dist.passes.units import Squares, Units, row_inflation, square
+from mcqr_dist.randomness import mix
+from mcqr_dist.transport.shared import fill_scores
+
+_NEIGHBOURS = 512  # rows of each slab that are checked for correlation with the next row
+_SKETCH = 4096
+
+
+@dataclass(frozen=True, order=True)
+class Largest:
+    value: float
+    row: int
+
+    def __add__(self, other: "Largest") -> "Largest":
+        return max(self, other)
+
+
+class ScoreSums(NamedTuple):
+    squares: Squares | None  # for independent rows
+    units: Units | None  # for dependent ones
+    location_curvature: Floats  # (d, d, 1 + p): the spatial median's Hessian times (1, z)
+    neighbours: Floats  # (3, scores): sums of s_i·s_i+1, of its square and of s_i²
+    leverage: Largest
+
+
+@dataclass(frozen=True)
+class ScoreQuery:
+    """Row i's score is z_i ⊗ Uᵀq_i - K·(q_i - 1/m) for each term, followed by its spatial sign."""
+
+    prices: list[PriceQuery]
+    pulls: list[Floats]  # each term's K (k·p, m)
+    location: LocationQuery
+    bandwidth: float  # softens the spatial median's Hessian
+    serial: int | None
+
+    def __call__(self, rows: Residuals) -> ScoreSums:
+        width = max(32 * len(rows.y) * len(rows.z), *(query.term.size for query in self.prices))
+        return add_all(*(self._sums(slab) for slab in slabs(rows, min(width, 4096))))
+
+    def _sums(self, rows: Residuals) -> ScoreSums:
+        (d, n), p, leverage = rows.y.shape, len(rows.z), rows.leverage
+        weights = rows.weights * row_inflation(leverage)
+        scores, matched = np.empty((d * p + d, n)), np.empty((d, n))
+        for query, pull in zip(self.prices, self.pulls, strict=True):
+            coupling, tally, _, _ = query.couple(rows)
+            columns = query.term.columns
+            matched[columns] = tally.matched * weights
+            centred = pull - pull.mean(axis=1, keepdims=True)
+            fill_scores(
+                coupling,
+                tally.matched,
+                rows.z,
+                centred,
+                weights,
+                scores[columns.start * p : columns.stop * p],
+            )
+        np.multiply(self.location.signs(rows)[0], weights, out=scores[d * p :])
+
+        signs, distances = replace(self.location, softening=self.bandwidth).signs(rows)
+        design = np.vstack([np.ones(n), rows.z]) * (rows.weights / distances)
+        curvature = np.array([-(signs * signs[a]) @ design.T for a in range(d)])
+        curvature[np.diag_indices(d)] += design.sum(axis=1)
+
+        head = scores[:, :_NEIGHBOURS]
+        products = head[:, 1:] * head[:, :-1]
+        neighbours = np.array([products.sum(axis=1), (products**2).sum(axis=1), (head**2).sum(axis=1)])
+        largest = Largest(float(leverage.max()), int(rows.index[leverage.argmax()]))
+        if rows.groups is None and self.serial is None:
+            return ScoreSums(square(scores, leverage, rows.z, rows.weights**2), None, curvature, neighbours, largest)
+        return ScoreSums(None, Units.of(scores, matched, rows, self.serial), curvature, neighbours, largest)
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """Counts different rows from their smallest hashes: exactly up to 4,096, and to 2% beyond."""
+
+    smallest: Integers
+
+    @classmethod
+    def of(cls, rows: Columns) -> "Distinct":
+        marks = np.floor(rows.marks() * 2**24 + 0.37).astype(np.int64)
+        salts = [] if rows.groups is None else [rows.groups]
+        return cls(np.unique(mix(marks, *rows.y.view(np.uint64), *salts))[:_SKETCH])
+
+    def __add__(self, other: "Distinct") -> "Distinct":
+        return Distinct(np.union1d(self.smallest, other.smallest)[:_SKETCH])
+
+    def count(self) -> float:
+        return (
+            len(self.smallest) if len(self.smallest) < _SKETCH else (_SKETCH - 1) * 2.0**64 / float(self.smallest[-1])
+        )

@@ -1,0 +1,153 @@
+"""From the solver's units to the result that users read."""
+
+import os
+from dataclasses import fields
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.files import plain
+from mcqr_dist.inference.intervals import normal_interval
+from mcqr_dist.inference.sandwich import Sandwich
+from mcqr_dist.options import Options
+from mcqr_dist.passes.dataset import Dataset
+from mcqr_dist.results.fit import Fit
+from mcqr_dist.solver.solve import Solved
+from mcqr_dist.solver.stages import BLOCKS, PRICES
+
+
+def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options) -> Fit:
+    source, moments = dataset.source, solved.moments
+    estimates = solved.in_data_units(solved.slopes, solved.centre)
+    linear = solved.least_squares @ solved.basis.whitener
+    certificates = np.array([solution.certificate for solution in solved.solutions])
+    losses, gaps = _in_loss_units(solved, options)
+    dependence = "independent rows"
+    if errors.n_groups is not None:
+        dependence = f"{errors.n_groups:,} independent groups"
+    elif options.serial is not None:
+        dependence = f"rows dependent within {options.serial:,} of each other"
+    return Fit(
+        responses=source.responses,
+        covariates=source.covariates,
+        intercept=estimates[:, 0],
+        coef=estimates[:, 1:],
+        **uncertainty(
+            errors.std_error,
+            *normal_interval(estimates, errors.std_error, errors.degrees_of_freedom, options.level),
+        ),
+        level=float(options.level),
+        n_rows=moments.n_rows,
+        n_dropped=moments.n_dropped,
+        dropped=[{"column": c, "reason": reason, "rows": n} for (c, reason), n in sorted(moments.reasons.items())],
+        converged=solved.converged,
+        passes=solved.stages.passes[PRICES] + solved.stages.passes[BLOCKS],
+        loss=losses,
+        certificate={
+            "moment_residual": float(np.linalg.norm(certificates[:, 0])),
+            "marginal_residual": float(certificates[:, 1].max()),
+            "duality_gap": gaps,
+        },
+        stage=solved.stage,
+        notes=_notes(dataset, solved, errors, options),
+        correlation=errors.correlation,
+        errors={
+            "method": "sandwich",
+            "description": f"sandwich, for {dependence}",
+            "dependence": dependence,
+            "degrees_of_freedom": float(errors.degrees_of_freedom),
+            "n_groups": errors.n_groups,
+            "interval": "normal",
+        },
+        least_squares=np.column_stack([moments.y_mean - linear @ moments.x_mean, linear]),
+        transport=plain(_transport(solved)),
+        history=[{"stage": step.stage, "moment_residual": step.moment} for step in solved.stages.history],
+        options=plain(_saved_options(options) | {"weights": source.weights, "groups": source.groups}),
+        data={"digest": f"{moments.digest:016x}"},
+        versions=dict(_versions()),
+    )
+
+
+def uncertainty(std_error: Floats, lower: Floats, upper: Floats) -> dict[str, Any]:
+    """The record's fields for arrays (d, 1 + p) that hold the intercept's figures first."""
+    arrays = {"std_error": std_error, "ci_lower": lower, "ci_upper": upper}
+    return {name: a[:, 1:] for name, a in arrays.items()} | {f"intercept_{name}": a[:, 0] for name, a in arrays.items()}
+
+
+def _in_loss_units(solved: Solved, options: Options) -> tuple[float, float]:
+    """The loss and its gap for the reference as given; without standardising, in the responses' own units too."""
+    unit = 1.0 if options.standardize else 1 / solved.standard.frame.whitener[0, 0]
+    loss = gap = 0.0
+    for term, solution in zip(solved.terms, solved.solutions, strict=True):
+        loss += unit * term.scale * solution.loss
+        gap += unit * term.scale * solution.certificate.duality_gap
+        if not options.standardize:  # a reference that is not centred also sees the mean residual
+            loss += np.sum(term.offset * solved.moments.y_mean[term.columns])
+    return float(loss), float(gap)
+
+
+def _transport(solved: Solved) -> dict[str, Any]:
+    """Prices are restated for residuals that are measured from the intercept."""
+    return {
+        "whitener": solved.standard.frame.whitener,
+        "terms": [
+            {
+                "start": term.columns.start,
+                "points": term.points,
+                "prices": solution.prices - term.points @ solved.centre[term.columns],
+            }
+            for term, solution in zip(solved.terms, solved.solutions, strict=True)
+        ],
+    }
+
+
+def _saved_options(options: Options) -> dict[str, Any]:
+    saved = {option.name: getattr(options, option.name) for option in fields(options)}
+    if not options.named_reference:
+        given = options.reference
+        saved["reference"] = np.asarray(given) if np.ndim(given) else np.load(os.fspath(given))
+    return saved
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("mcqr-dist", "numpy", "scipy", "numba", "pot")}
+
+
+def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options) -> list[str]:
+    notes = []
+    if not solved.converged:
+        notes.append("The fit did not converge, so do not rely on it. Raise --max-passes or --tol.")
+    grain = solved.standard.grain
+    for name, atom, step in zip(dataset.source.responses, grain.atom, grain.step, strict=True):
+        if atom > (0.5 if step == 0 else 0.65):
+            notes.append(
+                f"About {atom:.0%} of {name} is one value. Like a median's, its slopes may stay near zero "
+                "whatever the other rows do."
+            )
+    typical = (1 + len(dataset.source.covariates)) / solved.n
+    if typical > 0.25:
+        notes.append("There are fewer than four rows for each term, so the intervals are only rough.")
+    elif errors.leverage.value > min(0.99, max(0.1, 10 * typical)):
+        notes.append(
+            f"Row {errors.leverage.row:,} has leverage {errors.leverage.value:.2f}, against {typical:.2g} on average. "
+            "MCQR resists outliers in the responses but not in the covariates: check that row."
+        )
+    if (
+        errors.serial_correlation > 0.03
+        and options.serial is None
+        and errors.n_groups is None
+        and not solved.standard.noiseless
+    ):
+        notes.append(
+            f"The scores of neighbouring rows are correlated (up to {errors.serial_correlation:.2f}), so the standard "
+            "errors are probably too small. If rows are dependent, use --groups or --serial."
+        )
+    if errors.degrees_of_freedom < min(20, solved.n / 10) and (errors.n_groups or options.serial):
+        notes.append(
+            f"The standard errors rest on only {errors.degrees_of_freedom + 1:.0f} independent runs or groups of rows."
+        )
+    return notes

@@ -1,0 +1,83 @@
+"""The saved fit: its fields, and plain JSON in both directions."""
+
+import json
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Self
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.errors import InputError
+from mcqr_dist.files import PathLike, plain, read_json, write_text
+
+FORMAT_VERSION = 1
+
+
+def _array(*shape: str, **keywords: Any) -> Any:
+    """A field that holds an array, with d, p and k = d·(1 + p) standing for its lengths and * for any length."""
+    return field(metadata={"shape": shape}, **keywords)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Record:
+    """docs/formats.md describes each field."""
+
+    format_version: int = FORMAT_VERSION
+    responses: list[str]
+    covariates: list[str]
+    coef: Floats = _array("d", "p")
+    std_error: Floats = _array("d", "p")
+    ci_lower: Floats = _array("d", "p")
+    ci_upper: Floats = _array("d", "p")
+    intercept: Floats = _array("d")
+    intercept_std_error: Floats = _array("d")
+    intercept_ci_lower: Floats = _array("d")
+    intercept_ci_upper: Floats = _array("d")
+    level: float
+    n_rows: int
+    n_dropped: int
+    dropped: list[dict[str, Any]]
+    converged: bool
+    passes: int
+    loss: float
+    certificate: dict[str, float]
+    stage: str
+    notes: list[str]
+    correlation: Floats = _array("k", "k")
+    errors: dict[str, Any]
+    least_squares: Floats = _array("d", "1 + p")
+    transport: dict[str, Any]
+    history: list[dict[str, Any]]
+    options: dict[str, Any]
+    data: dict[str, Any]
+    versions: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fit as plain lists, numbers and text. A number that is not finite becomes None."""
+        return {item.name: plain(getattr(self, item.name)) for item in fields(self)}
+
+    def to_json(self) -> str:
+        lines = (f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in self.to_dict().items())
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    def save(self, path: PathLike) -> None:
+        """Write the fit as JSON. The file appears whole or not at all."""
+        write_text(path, self.to_json())
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        saved = read_json(path, "a saved fit", FORMAT_VERSION)
+        try:
+            d, p = len(saved["responses"]), len(saved["covariates"])
+            sizes, values = {"d": d, "p": p, "1 + p": 1 + p, "k": d * (1 + p)}, {}
+            for item in fields(cls):
+                value = saved[item.name] if item.default is MISSING else saved.get(item.name, item.default)
+                if (shape := item.metadata.get("shape")) and not (value is None and item.default is None):
+                    value = np.array(value, float)
+                    if value.shape != tuple(sizes.get(name, len(value)) for name in shape):
+                        raise ValueError(f"{item.name} has shape {value.shape}")
+                values[item.name] = value
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{path} is not a saved fit: {cause}.") from error
+        return cls(**values)

@@ -1,0 +1,162 @@
+"""Giving the residuals what ranks need: a centre, a scale in every direction, and a measure of their rounding."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.passes.design import Columns
+from mcqr_dist.passes.frame import Frame, FrameSums, frame_sums
+from mcqr_dist.passes.sweeps import Sweeps
+from mcqr_dist.passes.terms import COARSE_STEP
+
+_LEVEL = 0.6  # puts the median norm near √d, and holds while fewer than this share of the rows are far
+_MAX_STEPS = 150
+_MAX_CORRECTIONS = 6
+
+
+class Grain(NamedTuple):
+    """What each response's own values say about its scale."""
+
+    median: Floats
+    spread: Floats  # the median distance from the median, among the rows that differ from it
+    step: Floats  # the spacing of a rounded response, or 0
+    atom: Floats  # the share of the rows that hold the most common value
+
+    @property
+    def least_scale(self) -> Floats:
+        """Below this, a residual scale would reflect ties or rounding error and not noise."""
+        return np.hypot(self.tiny_scale, self.step / np.sqrt(12))
+
+    @property
+    def tiny_scale(self) -> Floats:
+        """The scale given to a response whose residuals are mostly zero."""
+        return np.where(self.atom > 0.25, 1e-3, 1e-9) * self.spread + 1e-13 * np.abs(self.median)
+
+
+class Standard(NamedTuple):
+    frame: Frame
+    grain: Grain
+    degenerate: bool = False  # some response is coarse or has no noise, so it must not be mixed with the others
+
+    @property
+    def noiseless(self) -> bool:
+        return bool(np.any(np.abs(self.frame.whitener) * self.grain.tiny_scale > 0.02))
+
+    @property
+    def steps(self) -> Floats:
+        """Column a is the whitened distance below which response a cannot be resolved.
+
+        Rounded responses, exact fits and constant responses all leave tied residuals, and this is their one measure.
+        """
+        return self.frame.whitener * np.hypot(self.grain.step, self.grain.tiny_scale)
+
+
+def standardise(sample: Columns, everything: Sweeps[Columns], n_rows: int, n: float, whiten: bool) -> Standard:
+    """Settle the frame on a sample, then correct it to the solution on all rows, which row order cannot move."""
+    (d, _), p = sample.y.shape, len(sample.z)
+    grain = Grain(*np.transpose([_grain(values, sample) for values in sample.y]))
+    # The pilot fits p + 1 rows almost exactly, which must not pass for a small scale or a flat shape.
+    level = _LEVEL * min(1.0, max(n - p - 1, 1) / (0.8 * n))
+    pilot = _Pilot(sample, grain, level, separately=True)
+    frame = Frame(grain.median, np.zeros((d, p)), np.diag(1 / grain.spread))
+    # Scaling each response alone comes first: it shows the shape which rows are far, and is all that few rows support.
+    frame = pilot.iterate(frame, 0.01)
+    degenerate = bool(np.any(np.diag(frame.whitener) * np.maximum(20 * grain.tiny_scale, grain.step) > COARSE_STEP))
+    if whiten and not degenerate and n >= 5 * (p + 1 + d):
+        joint = replace(pilot, separately=False)
+        shaped = joint.iterate(frame, 0.01)
+        # Correlation stretches no axis beyond √d. More means that a near-majority of outliers has broken the shape.
+        if np.linalg.norm(frame.whitener @ shaped.colour(), 2) < 2 * np.sqrt(d):
+            pilot, frame = joint, shaped
+    frame = pilot.correct(frame, everything, n) if whiten and len(sample) < n_rows else pilot.iterate(frame, 5e-4)
+    if not whiten:
+        scale = np.linalg.norm(frame.colour(), 2)
+        return Standard(frame._replace(whitener=np.eye(d) / scale), grain._replace(step=np.zeros(d)))
+    return Standard(frame, grain, degenerate)
+
+
+def _grain(values: Floats, rows: Columns) -> tuple[float, float, float, float]:
+    order = np.argsort(values)
+    levels, firsts = np.unique(values[order], return_index=True)
+    mass = np.add.reduceat(rows.weights[order], firsts)
+    median = _quantiles(levels, mass, 0.5)
+    if len(levels) == 1:
+        return float(median), abs(float(median)) or 1.0, 0.0, 1.0
+    others = levels != median
+    spread = _quantiles(np.abs(levels[others] / 2 - median / 2), mass[others], 0.5) * 2
+    # A value is rounded if rows with different covariates share it. Mere copies of a row say nothing.
+    marks = rows.marks()[order]
+    tied = np.maximum.reduceat(marks, firsts) - np.minimum.reduceat(marks, firsts) > 1e-9
+    gaps = np.diff(levels / 2) * 2
+    nearest = np.minimum(np.r_[np.inf, gaps], np.r_[gaps, np.inf])
+    counted = mass * (others if mass.max() > 0.5 else 1)  # one dominant value is an atom, not a lattice
+    step = _quantiles(nearest * tied, counted, np.linspace(0.25, 0.75, 51)).mean()
+    return float(median), float(spread), float(step), float(np.max(mass * tied))
+
+
+def _quantiles(values: Floats, mass: Floats, levels: float | Floats) -> Floats:
+    return np.asarray(np.quantile(values, levels, weights=mass, method="inverted_cdf"))
+
+
+@dataclass(frozen=True)
+class _Pilot:
+    """A softened spatial-median regression with a scatter that a minority of far rows cannot bend."""
+
+    sample: Columns
+    grain: Grain
+    level: float
+    separately: bool
+
+    def correct(self, frame: Frame, everything: Sweeps[Columns], n: float) -> Frame:
+        """Solve the sample's equations again, shifted by how far they stand from those of all the rows."""
+        for _ in range(_MAX_CORRECTIONS):
+            query = partial(frame_sums, frame, self.separately, False)
+            whole, part = everything.totals(query)[0], query(self.sample)
+            shift = FrameSums(whole.pull - part.pull, whole.shape - part.shape, whole.level - part.level, None)
+            previous, frame = frame, self.iterate(frame, min(1e-3, 0.1 / np.sqrt(n)), shift)
+            # Each correction leaves about a twentieth of the error that it removes.
+            if _distance(previous, frame) < 6 / np.sqrt(n):
+                break
+        return frame
+
+    def iterate(self, frame: Frame, tolerance: float, shift: FrameSums | None = None) -> Frame:
+        change = np.inf
+        for _ in range(_MAX_STEPS):
+            sums = frame_sums(frame, self.separately, change > 0.05, self.sample)
+            if sums.gram is not None:
+                inverse_gram = np.linalg.pinv(sums.gram, 1e-14, hermitian=True)
+            if shift is not None:
+                sums = FrameSums(sums.pull + shift.pull, sums.shape + shift.shape, sums.level + shift.level, None)
+            previous, frame = frame, self._step(frame, sums, inverse_gram)
+            if (change := _distance(previous, frame)) < tolerance:
+                break
+        return frame
+
+    def _step(self, frame: Frame, sums: FrameSums, inverse_gram: Floats) -> Frame:
+        colour, d = frame.colour(), len(frame.centre)
+        move = 1.3 * colour @ sums.pull @ inverse_gram  # reweighted least squares always falls short
+        level = np.clip(sums.level, 1e-4, 1 - 1e-4)
+        growth = level / (1 - level) * (1 - self.level) / self.level
+        growth **= 1.3
+        near = sums.shape[1:, 1:] - np.outer(sums.shape[0, 1:], sums.shape[0, 1:]) / sums.shape[0, 0]
+        shape = np.eye(d) if self.separately else near + 1e-12 * sums.shape[0, 0] * np.eye(d)
+        shape *= d * growth / np.trace(shape)
+        # Work in units of the current scales: their squares may not fit in a float.
+        units = np.abs(colour).max(axis=1)
+        colour = colour / units[:, None]
+        scatter = colour @ shape @ colour.T
+        scatter[np.diag_indices(d)] = np.abs(np.diag(scatter)) + (self.grain.least_scale / units) ** 2
+        scales = np.sqrt(np.diag(scatter))
+        values, vectors = np.linalg.eigh(scatter / np.outer(scales, scales))
+        whitener = (vectors / np.sqrt(np.maximum(values, 1e-10))) @ vectors.T / (scales * units)
+        return Frame(frame.centre + move[:, 0], frame.slopes + move[:, 1:], whitener)
+
+
+def _distance(old: Frame, new: Frame) -> float:
+    """The root-mean-square change of a frame's numbers, in whitened units."""
+    moved = new.whitener @ np.column_stack([new.centre - old.centre, new.slopes - old.slopes])
+    turned = new.whitener @ old.colour()
+    return float(np.sqrt(max(np.mean(moved**2), np.mean((turned.T @ turned - np.eye(len(turned))) ** 2) / 4)))

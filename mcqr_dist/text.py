@@ -1,0 +1,20 @@
+"""Plain text for a terminal."""
+
+from collections.abc import Sequence
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelt out, so that a name cannot steer a terminal or break a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def aligned(rows: Sequence[Sequence[str]], labels: int) -> str:
+    """Rows in columns: the first `labels` to the left, the rest to the right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            c.ljust(w) if j < labels else c.rjust(w) for j, (c, w) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )

@@ -1,0 +1,1 @@
+"""References and the two ways to match residuals to them. Arrays in, arrays out."""
