@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-clusters lint setup
 
 setup: $(VENV)/.installed
 
@@ -18,6 +18,10 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2
+
+# Real SSH hosts and a real SLURM. Needs root on Debian.
+test-clusters: setup
+	PYTHON=$(abspath $(BIN))/python tests/real/run
 
 lint: setup
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from mcqr_dist.errors import ClusterError, InputError, MCQRError, MCQRWarning, S
 from mcqr_dist.progress import Progress
 
 if TYPE_CHECKING:
+    from mcqr_dist import cluster
     from mcqr_dist.api.fitting import fit
     from mcqr_dist.api.simulating import simulate
     from mcqr_dist.results.fit import Fit, load
@@ -19,6 +20,7 @@ __all__ = [
     "MCQRWarning",
     "Progress",
     "SolverError",
+    "cluster",
     "fit",
     "load",
     "simulate",
@@ -36,6 +38,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("mcqr-dist")
+    if name == "cluster":
+        return import_module(f"{__name__}.cluster")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -90,11 +90,12 @@ class Where:
 
     client: Any = None
     workers: int | None = _option(None, "Start this many local Dask processes.", metavar="N", type=int)
+    cluster: str | None = _option(None, "Use this cluster from `mcqr-dist cluster up`.", metavar="NAME")
     scheduler: str | None = _option(None, "Use the Dask scheduler at this address.", metavar="ADDRESS")
     wait: float = _option(60.0, "Seconds to wait while a cluster has no workers.")
 
     def __post_init__(self) -> None:
-        places = [name for name in ("client", "workers", "scheduler") if getattr(self, name) is not None]
+        places = [name for name in ("client", "workers", "cluster", "scheduler") if getattr(self, name) is not None]
         if len(places) > 1:
             raise InputError(f"{' and '.join(places)} each say where to run. Give one of them.")
         if self.workers is not None:

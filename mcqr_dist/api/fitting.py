@@ -32,7 +32,7 @@ def fit(data: Any, formula: str | None = None, *, progress: Listener = silent, *
     where, rest = split_where(options)
     model = Options.of(rest)
     with opened(data, formula, model, where, progress) as dataset:
-        result, _ = fit_dataset(dataset, model, progress)
+        result, _ = fit_dataset(dataset, model)
     return announced(result)
 
 
@@ -42,12 +42,12 @@ def opened(data: Any, formula: str | None, options: Options, where: Where, progr
     with ExitStack() as cleanup:
         source = open_data(data, options)
         own_reference(options, len(source.responses))
-        yield Dataset(source, cleanup.enter_context(runner_at(where)), cleanup)
+        yield Dataset(source, cleanup.enter_context(runner_at(where)), cleanup, progress)
 
 
-def fit_dataset(dataset: Dataset, options: Options, progress: Listener) -> tuple[Fit, Solved]:
-    solved = solve(dataset, options, progress)
-    progress(Progress("standard errors"))
+def fit_dataset(dataset: Dataset, options: Options) -> tuple[Fit, Solved]:
+    solved = solve(dataset, options)
+    dataset.report(Progress("standard errors"))
     return build_fit(dataset, solved, sandwich(solved, options), options), solved
 
 

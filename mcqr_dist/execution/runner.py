@@ -8,6 +8,8 @@ import dask.threaded
 import psutil
 from dask.task_spec import DataNode, TaskRef
 
+from mcqr_dist.progress import Progress
+
 Graph = dict[Any, Any]
 
 STREAMING_CACHE = 1_200_000_000  # bytes; past this, data that lives in storage is read again on each pass
@@ -34,6 +36,9 @@ class Runner:
     def slots(self) -> int:
         """How many tasks run at once."""
         return int(dask.system.CPU_COUNT)
+
+    def report(self, job: str, progress: Progress) -> None:
+        """Tell whoever watches the cluster how a job is going."""
 
     def require_same(self, probe: Callable[[], Any], what: str) -> None:
         """Check that `probe` gives every worker the answer that it gives here."""

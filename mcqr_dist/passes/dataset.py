@@ -17,6 +17,7 @@ from mcqr_dist.passes.dealing import deal
 from mcqr_dist.passes.design import Basis, Columns, Moments, moments, whiten
 from mcqr_dist.passes.frame import Frame, Residuals, in_frame
 from mcqr_dist.passes.sweeps import Sweeps
+from mcqr_dist.progress import Listener, Progress
 
 _LOCAL_CELLS = 2**18  # data with this few values is faster to work on here than through tasks
 
@@ -24,8 +25,8 @@ _LOCAL_CELLS = 2**18  # data with this few values is faster to work on here than
 class Dataset:
     """Takes the rows through their three forms (as read, whitened, residuals), keeping each if it fits."""
 
-    def __init__(self, source: Source, runner: Runner, cleanup: ExitStack) -> None:
-        self.source, self.runner, self._cleanup = source, runner, cleanup
+    def __init__(self, source: Source, runner: Runner, cleanup: ExitStack, listener: Listener) -> None:
+        self.source, self.runner, self._cleanup, self._listener = source, runner, cleanup, listener
         if source.probe is not None:
             runner.require_same(source.probe, source.name)
         self.width = len(source.covariates) + len(source.responses)
@@ -34,6 +35,10 @@ class Dataset:
         self.fits = size <= room
         self._rows: Partitions[Any] = Partitions[Rows].of(runner, source.pieces)
         self._keep_raw = 2 * size <= room or (source.in_memory and not runner.shares_memory)
+
+    def report(self, progress: Progress) -> None:
+        self._listener(progress)
+        self.runner.report(self.source.name, progress)
 
     def moments(self) -> Moments:
         if self._keep_raw:

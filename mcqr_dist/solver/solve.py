@@ -14,7 +14,7 @@ from mcqr_dist.passes.frame import CLIP, Residuals, in_frame
 from mcqr_dist.passes.scores import Distinct
 from mcqr_dist.passes.sweeps import Search, Sweeps
 from mcqr_dist.passes.terms import Term, make_terms
-from mcqr_dist.progress import Listener, Progress
+from mcqr_dist.progress import Progress
 from mcqr_dist.solver import bands
 from mcqr_dist.solver.basis import make_basis
 from mcqr_dist.solver.bundle import match_blocks
@@ -63,13 +63,13 @@ class Solved:
         return np.column_stack([frame.centre + frame.colour() @ centre - coef @ self.basis.mean, coef])
 
 
-def solve(dataset: Dataset, options: Options, listener: Listener) -> Solved:
-    listener(Progress("reading"))
+def solve(dataset: Dataset, options: Options) -> Solved:
+    dataset.report(Progress("reading"))
     moments = dataset.moments()
     basis = make_basis(moments, dataset.source.covariates)
     n_rows, n, p = moments.n_rows, moments.weight**2 / moments.squared_weight, len(basis.mean)
 
-    listener(Progress("standardising"))
+    dataset.report(Progress("standardising"))
     sample, standard, linear, n_distinct = _survey(dataset, basis, moments, n, options)
     terms = make_terms(options, standard.steps, standard.degenerate)
     blocks = None
@@ -80,7 +80,7 @@ def solve(dataset: Dataset, options: Options, listener: Listener) -> Solved:
     if blocks is None and _is_small(n_rows, p, terms, options):
         blocks = Sweeps(residuals.totals(_whole)[0])
 
-    stages = Stages(listener)
+    stages = Stages(dataset.report)
     starts = climb(sample, n_rows, terms, options.seed, stages)
     yardsticks = [Yardstick(term, n, options.tol / np.sqrt(len(terms))) for term in terms]
     wide = stages.run(PRICES, residuals, partial(_widely, options, n_distinct, blocks is None), yardsticks, starts)
@@ -89,7 +89,7 @@ def solve(dataset: Dataset, options: Options, listener: Listener) -> Solved:
     else:
         solutions = stages.run(BLOCKS, blocks, partial(_exactly, options), yardsticks, wide)
 
-    listener(Progress("intercept"))
+    dataset.report(Progress("intercept"))
     slopes = np.vstack([solution.slopes for solution in solutions])
     softening = float(np.hypot(SOFTENING, max(term.step for term in terms) / 2))
     [(centre, centred)] = residuals.run([find_centre(slopes, np.zeros(len(slopes)), softening, n, options.tol)])

@@ -1,0 +1,8 @@
+"""The `cluster` commands."""
+
+import click
+
+
+@click.group()
+def cluster() -> None:
+    """Launch, watch and stop named clusters."""
