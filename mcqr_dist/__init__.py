@@ -8,6 +8,7 @@ from mcqr_dist.progress import Progress
 
 if TYPE_CHECKING:
     from mcqr_dist import cluster
+    from mcqr_dist.api.converting import convert
     from mcqr_dist.api.fitting import fit
     from mcqr_dist.api.simulating import simulate
     from mcqr_dist.results.fit import Fit, load
@@ -21,6 +22,7 @@ __all__ = [
     "Progress",
     "SolverError",
     "cluster",
+    "convert",
     "fit",
     "load",
     "simulate",
@@ -28,6 +30,7 @@ __all__ = [
 
 # The numerical libraries take seconds to import, so each name loads its module on first use.
 _HOMES = {
+    "convert": "api.converting",
     "fit": "api.fitting",
     "simulate": "api.simulating",
     "Fit": "results.fit",

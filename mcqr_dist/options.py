@@ -147,4 +147,6 @@ def column_list(option: str, value: Any) -> list[str]:
         return [value] if option == "weights" else [name.strip() for name in value.split(",")]
     if option == "groups" and isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
         return list(value)
-    raise InputError(f"With stored data, {option} must name a column. An array goes with a pair (X, Y) of arrays.")
+    raise InputError(
+        f"With a table or a store, {option} must name a column. An array goes with a pair (X, Y) of arrays."
+    )

@@ -11,9 +11,10 @@ class Progress(NamedTuple):
     total: int | None = None  # when the stage knows where it ends
     moment: float | None = None  # the size of UᵀπX, in standard errors
     seconds_left: float | None = None
+    unit: str = "pass"
 
     def __str__(self) -> str:
-        count = f"pass {self.done:,}" if self.total is None else f"{self.done:,} of {self.total:,}"
+        count = f"{self.unit} {self.done:,}" if self.total is None else f"{self.done:,} of {self.total:,}"
         details = [count] if self.done or self.total else []
         if self.moment is not None:
             details.append(f"UᵀπX {self.moment:.3g} standard errors")

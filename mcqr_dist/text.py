@@ -1,6 +1,7 @@
 """Plain text for a terminal."""
 
 from collections.abc import Sequence
+from typing import Any
 
 
 def printable(text: object) -> str:
@@ -18,3 +19,8 @@ def aligned(rows: Sequence[Sequence[str]], labels: int) -> str:
         ).rstrip()
         for row in rows
     )
+
+
+def rows_used(n_rows: int, n_dropped: int, dropped: list[dict[str, Any]], **_: Any) -> str:
+    causes = ", ".join(f"{item['column']} {item['reason']}: {item['rows']:,}" for item in dropped)
+    return f"Rows: {n_rows:,} used" + (f", {n_dropped:,} left out ({causes})." if n_dropped else ".")

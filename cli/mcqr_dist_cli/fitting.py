@@ -6,6 +6,7 @@ import click
 
 import mcqr_dist
 from mcqr_dist.options import NOISES, Options, Where
+from mcqr_dist.text import printable, rows_used
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import check_out, finish, formula_option, given, json_option, options_of, out_option
 
@@ -23,6 +24,18 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
     with progress_display() as progress:
         result = mcqr_dist.fit(data, formula, progress=progress, **given(options))
     finish(result, out, as_json)
+
+
+@click.command()
+@click.argument("table")
+@click.argument("out", metavar="OUT.zarr")
+@click.option("--formula", metavar="F", required=True, help='The model, such as "y1 + y2 ~ x + C(g)".')
+@options_of(Options, "weights", "groups", "allow_missing_chunks")
+def convert(table: str, out: str, formula: str, **options: Any) -> None:
+    """Encode TABLE once into a new zarr group, which fits read in parallel."""
+    with progress_display() as progress:
+        made = mcqr_dist.convert(table, out, formula, progress=progress, **options)
+    click.echo(printable(f"Wrote {len(made['covariates']):,} covariates to {out}. {rows_used(**made)}"))
 
 
 @click.command()

@@ -30,5 +30,5 @@ def main() -> None:
     """Robust regression with several responses, on data of any size."""
 
 
-for command in (fitting.fit, fitting.simulate, clusters.cluster):
+for command in (fitting.fit, fitting.convert, fitting.simulate, clusters.cluster):
     main.add_command(command)

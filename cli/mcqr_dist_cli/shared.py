@@ -19,11 +19,13 @@ NOT_CONVERGED = 3
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def options_of(declared: type) -> Decorator:
-    """A click option for each documented field of an options dataclass."""
+def options_of(declared: type, *only: str) -> Decorator:
+    """A click option for each documented field of an options dataclass, or for those named."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed([option for option in fields(declared) if option.metadata]):
+            if only and option.name not in only:
+                continue
             flag, details = option.name.replace("_", "-"), dict(option.metadata)
             if choices := details.pop("choices", None):
                 details["type"] = click.Choice(choices)

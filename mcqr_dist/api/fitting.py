@@ -40,7 +40,7 @@ def fit(data: Any, formula: str | None = None, *, progress: Listener = silent, *
 def opened(data: Any, formula: str | None, options: Options, where: Where, progress: Listener) -> Iterator[Dataset]:
     """The data on its runner. Bad input is refused before any worker starts."""
     with ExitStack() as cleanup:
-        source = open_data(data, options)
+        source = open_data(data, formula, options, cleanup, progress)
         own_reference(options, len(source.responses))
         yield Dataset(source, cleanup.enter_context(runner_at(where)), cleanup, progress)
 

@@ -1,32 +1,17 @@
 """Opening a zarr group so that lost data is an error, here and on workers."""
 
-import os
 import zipfile
 from dataclasses import dataclass
-from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import zarr
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
+from mcqr_dist.data.kinds import absolute
 from mcqr_dist.errors import InputError
 
 _METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
-
-
-def absolute(path: str | os.PathLike[str]) -> str:
-    """A URL as it is, or a local path that exists, in a form that means the same on a worker."""
-    text = os.fspath(path).removeprefix("file://")
-    if "://" in text:
-        return text
-    local = Path(text).expanduser().resolve()
-    if not local.exists():
-        near = get_close_matches(local.name, [item.name for item in local.parent.glob("*")], 1)
-        raise InputError(f"{text} does not exist." + (f" Did you mean {near[0]}?" if near else ""))
-    return str(local)
 
 
 @dataclass(frozen=True)
@@ -118,40 +103,3 @@ def absent_chunk(key: str) -> InputError:
         f"Chunk {key} is missing. If the store leaves out chunks that hold only the fill value, as zarr does "
         "by default, pass --allow-missing-chunks; otherwise data has been lost."
     )
-
-
-def read_rows(array: zarr.Array[Any], start: int, stop: int, location: Location) -> Any:
-    """Rows start to stop of an array, or an error that says what is wrong with them."""
-    try:
-        if array.shards and not location.allow_missing:
-            _require_whole_shards(array, start, stop)
-        values = array[start:stop]
-    except InputError as error:
-        raise InputError(f"{location}: {error}") from error
-    except Exception as error:  # each codec has errors of its own
-        raise InputError(
-            f"Rows {start:,} to {stop - 1:,} of {array.basename} in {location} cannot be read, "
-            f"so a chunk there is truncated or corrupt: {error}"
-        ) from error
-    if len(values) != stop - start:  # type: ignore[arg-type]
-        raise InputError(f"{array.basename} in {location} has lost rows since it was opened.")
-    return values
-
-
-def _require_whole_shards(array: Any, start: int, stop: int) -> None:
-    """An absent chunk inside a shard is a mark in the shard's index, which the store never sees."""
-    from zarr.abc.store import RangeByteRequest, SuffixByteRequest
-    from zarr.core.sync import sync
-
-    codec, shards, chunks = array.metadata.codecs[0], np.array(array.shards), np.array(array.chunks)
-    counts = shards // chunks
-    size = 16 * int(counts.prod())
-    whole = size + 4 * (len(codec.index_codecs) - 1)  # a checksum may follow
-    request = SuffixByteRequest(whole) if codec.index_location.value == "end" else RangeByteRequest(0, whole)
-    for other in np.ndindex(*-(-np.array(array.shape[1:], int) // shards[1:])):
-        for row in range(start // shards[0], -(-stop // shards[0])):
-            key = array.store_path / array.metadata.encode_chunk_key((row, *other))
-            offsets = np.frombuffer(sync(key.get(byte_range=request)).to_bytes()[:size], "<u8")[::2].reshape(counts)
-            inside = -(-(np.array(array.shape) - shards * (row, *other)) // chunks)
-            if (offsets[tuple(slice(0, count) for count in inside)] == 2**64 - 1).any():
-                raise absent_chunk(f"inside shard {key.path}")

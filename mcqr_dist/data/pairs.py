@@ -7,28 +7,29 @@ import dask
 import numpy as np
 
 from mcqr_dist.data.rows import (
+    Origin,
     Piece,
     Rows,
     Source,
     column_names,
     group_codes,
-    require_aligned,
+    label_of,
+    model_shape,
     require_numbers,
     row_ranges,
     usable_rows,
 )
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import Options
 
 
-def open_pair(x: Any, y: Any, options: Options) -> Source:
-    given = {"X": x, "Y": y, "weights": options.weights, "groups": options.groups}
+def open_pair(x: Any, y: Any, weights: Any, groups: Any) -> Source:
+    given = {"X": x, "Y": y, "weights": weights, "groups": groups}
     arrays = {name: as_array(name, values) for name, values in given.items() if values is not None or name in "XY"}
-    n, p, d = require_aligned({name: values.shape for name, values in arrays.items()}, "the arrays")
+    n, p, d = model_shape({name: values.shape for name, values in arrays.items()}, "the arrays")
     covariates, responses = column_names(labels(x), p, "X"), column_names(labels(y), d, "Y")
-    weights, groups = ("(array)" if name in arrays else None for name in ("weights", "groups"))
+    origin = Origin(*("(array)" if name in arrays else None for name in ("weights", "groups")))
     pieces, in_memory = cut(partial(_load, covariates + responses), arrays, p + d)
-    return Source("the arrays", pieces, covariates, responses, n, in_memory, weights=weights, groups=groups)
+    return Source("the arrays", pieces, covariates, responses, n, in_memory, None, origin)
 
 
 def cut(load: Any, arrays: dict[str, Any], width: int) -> tuple[list[Piece], bool]:
@@ -47,7 +48,8 @@ def _call(load: Any, start: int, held: dict[str, Any], names: list[str], *blocks
 
 
 def _load(names: list[str], start: int, X: Any, Y: Any, weights: Any = None, groups: Any = None) -> Rows:
-    return usable_rows(names, start, X, Y, weights, None if groups is None else group_codes(groups))
+    codes = None if groups is None else group_codes(groups)
+    return usable_rows(names, np.arange(start, start + len(X)), X, Y, weights, codes)
 
 
 def _blocks(values: Any, ranges: list[tuple[int, int]]) -> Any:
@@ -56,9 +58,29 @@ def _blocks(values: Any, ranges: list[tuple[int, int]]) -> Any:
 
 
 def labels(values: Any) -> list[Any] | None:
-    """The column names of a DataFrame or Series, if it has any of its own."""
+    """The column names of a DataFrame, Series or DataArray, if it has any of its own."""
+    if hasattr(values, "dims"):
+        if values.ndim == 2 and values.dims[1] in values.coords:
+            return [label_of(name) for name in values[values.dims[1]].values.tolist()]
+        return None if (names := values.attrs.get("columns")) is None else list(names)
     names = list(values.columns) if hasattr(values, "columns") else [getattr(values, "name", None)]
     return names if hasattr(values, "index") and all(isinstance(name, str) for name in names) else None
+
+
+def rows_first(dataset: Any, name: str, where: str) -> Any:
+    """A variable of an xarray Dataset, transposed so that the dimension which X and Y share comes first."""
+    if name not in dataset.variables:
+        raise InputError(f"{where} has no variable named {name}.")
+    shared = (
+        [dim for dim in dataset["X"].dims if "Y" not in dataset or dim in dataset["Y"].dims] if "X" in dataset else []
+    )
+    if "X" in dataset and "Y" in dataset and len(shared) != 1:
+        raise InputError(
+            f"In {where}, X has dimensions {dataset['X'].dims} and Y has {dataset['Y'].dims}. "
+            "They must share exactly one, that of the rows."
+        )
+    rows = max(shared, key=dataset.sizes.get, default=None)
+    return dataset[name].transpose(rows, ...) if rows in dataset[name].dims else dataset[name]
 
 
 def as_array(name: str, values: Any) -> Any:

@@ -35,6 +35,27 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where the rows came from: the columns behind their weights and groups and, for a table, how it was encoded."""
+
+    weights: str | None = None
+    groups: str | None = None
+    encoding: dict[str, Any] | None = None
+    n_dropped: int = 0  # while encoding
+    reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        dropped = [{"column": c, "reason": reason, "rows": n} for (c, reason), n in sorted(self.reasons.items())]
+        return {name: value for name, value in vars(self).items() if name != "reasons"} | {"dropped": dropped}
+
+    @classmethod
+    def from_dict(cls, saved: Any) -> "Origin":
+        reasons = Counter({(item["column"], item["reason"]): item["rows"] for item in saved["dropped"]})
+        return cls(saved["weights"], saved["groups"], saved["encoding"], saved["n_dropped"], reasons, saved["notes"])
+
+
+@dataclass(frozen=True)
 class Source:
     """A data set that has been opened but not read. Each piece loads to `Rows`."""
 
@@ -42,15 +63,14 @@ class Source:
     pieces: list[Piece]
     covariates: list[str]
     responses: list[str]
-    n_rows: int  # before any are left out
+    n_rows: int  # before the pieces leave any out
     in_memory: bool = False
     probe: Callable[[], Any] | None = None  # gives the same answer wherever the same data is visible
-    weights: str | None = None
-    groups: str | None = None
+    origin: Origin = Origin()
 
 
 def usable_rows(
-    names: Sequence[str], start: int, x: Any, y: Any, weights: Any = None, groups: Floats | None = None
+    names: Sequence[str], index: Integers, x: Any, y: Any, weights: Any = None, groups: Floats | None = None
 ) -> Rows:
     """Leave out and count the rows that hold a missing or infinite value.
 
@@ -58,7 +78,6 @@ def usable_rows(
     """
     x, y = (as_floats(block).reshape(len(block), np.prod(block.shape[1:], dtype=int)) for block in (x, y))
     weights = None if weights is None else as_floats(weights)
-    index = np.arange(start, start + len(x))
     columns = [*zip(names, [*x.T, *y.T], strict=True)]
     with np.errstate(over="ignore", invalid="ignore"):
         columns = [] if np.isfinite(x.sum() + y.sum()) else columns
@@ -91,24 +110,38 @@ def as_floats(values: Any) -> Floats:
     return np.ma.filled(values.astype(float), np.nan) if np.ma.isMA(values) else np.asarray(values, float)
 
 
+def label_of(value: Any) -> str:
+    """3 and 3.0 are one label: a column may be integer in one partition and, with a gap, float in the next."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
 def group_codes(*columns: Any) -> Floats:
     """One whole number for each combination of values, the same in every partition; NaN if one is missing."""
     import pandas as pd
 
-    codes: Integers = np.zeros(len(columns[0]), np.uint64)
-    missing = np.zeros(len(codes), bool)
-    for values in columns:
-        positions, levels = pd.factorize(
-            values if hasattr(values, "array") else pd.Series(list(values) if values.dtype.kind == "T" else values)
-        )
-        # 3 and 3.0 are one group: a column may be integer in one partition and, with a gap, float in the next.
-        labels = [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in levels.tolist()]
-        codes = mix(
-            codes,
-            np.append(pd.util.hash_array(np.array(labels, object), categorize=False), np.uint64(0))[positions],
-        )
-        missing |= positions < 0
+    factors = (pd.factorize(values.astype(object) if values.dtype.kind == "T" else values) for values in columns)
+    return hash_labels(*((positions, [*map(label_of, levels.tolist())]) for positions, levels in factors))
+
+
+def hash_labels(*columns: tuple[Integers, list[str]]) -> Floats:
+    """`group_codes` for columns given as positions in a list of labels, with -1 for missing."""
+    from pandas.util import hash_array
+
+    codes: Integers = np.zeros(len(columns[0][0]), np.uint64)
+    for positions, labels in columns:
+        codes = mix(codes, hash_array(np.array([*labels, ""], object), categorize=False)[positions])
+    missing = np.any([positions < 0 for positions, _ in columns], axis=0)
     return np.where(missing, np.nan, codes >> np.uint64(12))
+
+
+def too_few_rows(n_rows: int, p: int, n_dropped: int, reasons: Counter[tuple[str, str]]) -> InputError:
+    causes = ", ".join(f"{column} is {reason} in {n:,}" for (column, reason), n in reasons.most_common(3))
+    detail = f" after leaving out {n_dropped:,} ({causes})" if n_dropped else ""
+    return InputError(
+        f"Too few rows: {n_rows:,} are usable{detail}, but {p:,} covariates and an intercept need at least {p + 2:,}."
+    )
 
 
 def require_numbers(dtype: Any, what: str) -> None:
@@ -128,19 +161,26 @@ def column_names(given: Any, count: int, letter: str) -> list[str]:
     return names
 
 
-def require_aligned(shapes: dict[str, tuple[int, ...]], where: str) -> tuple[int, int, int]:
-    """Check the shapes of X, Y and any one-dimensional companions. Returns n, p and d."""
+def require_aligned(shapes: dict[str, tuple[int, ...]], where: str) -> int:
+    """Check that arrays have the same number of rows, and return it. Only X and Y may have columns."""
+    first = next(iter(shapes))
     for name, shape in shapes.items():
         if len(shape) not in ((1, 2) if name in ("X", "Y") else (1,)):
             raise InputError(f"{name} has shape {shape} ({where}), but it needs one row for each observation.")
-        if shape[0] != shapes["X"][0]:
+        if shape[0] != shapes[first][0]:
             raise InputError(
-                f"{name} has {shape[0]:,} rows but X has {shapes['X'][0]:,} ({where}). "
+                f"{name} has {shape[0]:,} rows but {first} has {shapes[first][0]:,} ({where}). "
                 "They must match; was an append interrupted?"
             )
+    return shapes[first][0]
+
+
+def model_shape(shapes: dict[str, tuple[int, ...]], where: str) -> tuple[int, int, int]:
+    """Check the shapes of X, Y and their companions against each other and the limits. Returns n, p and d."""
+    n = require_aligned(shapes, where)
     p, d = ((*shapes[name], 1)[1] for name in ("X", "Y"))
     require_shape(p, d)
-    return shapes["X"][0], p, d
+    return n, p, d
 
 
 def row_ranges(n_rows: int, n_columns: int, chunk_rows: int = 1) -> list[tuple[int, int]]:

@@ -1,20 +1,22 @@
 """A zarr group with arrays X and Y."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import zarr
 
-from mcqr_dist.data.location import Location, read_rows
+from mcqr_dist.data.location import Location
+from mcqr_dist.data.members import Members
 from mcqr_dist.data.rows import (
+    Origin,
     Piece,
     Rows,
     Source,
     column_names,
     group_codes,
+    model_shape,
     require_aligned,
     require_numbers,
     row_ranges,
@@ -22,6 +24,9 @@ from mcqr_dist.data.rows import (
 )
 from mcqr_dist.errors import InputError
 from mcqr_dist.options import Options, column_list
+
+STORE_KEY = "mcqr_dist"  # the attribute in which a converted store describes itself
+STORE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -31,64 +36,71 @@ class _Reader:
     names: list[str]
     weights: str | None
     groups: list[str]
-
-    def read(self, start: int, stop: int) -> dict[str, Any]:
-        group, blocks = self.location.open(), {}
-        for name, shape in self.shapes.items():
-            array = member(group, name, self.location)
-            if array.shape != shape:
-                raise InputError(f"{name} in {self.location} has shape {array.shape}, but had {shape} when opened.")
-            blocks[name] = read_rows(array, start, stop, self.location)
-        return blocks
+    converted: bool
 
     def rows(self, start: int, stop: int) -> Rows:
-        blocks = self.read(start, stop)
+        blocks = read_block(self.location, self.shapes, start, stop)
         x = blocks["X"].reshape(stop - start, -1) if self.groups and stop > start else blocks["X"]
         columns = [blocks[name] if name in blocks else x[:, self.names.index(name)] for name in self.groups]
-        weights = blocks[self.weights] if self.weights else None
-        return usable_rows(self.names, start, x, blocks["Y"], weights, group_codes(*columns) if columns else None)
+        groups = None if not columns else columns[0] if self.converted else group_codes(*columns)
+        index = blocks["rows"] if self.converted else np.arange(start, stop)
+        return usable_rows(self.names, index, x, blocks["Y"], blocks[self.weights] if self.weights else None, groups)
 
     def probe(self) -> int:
         """A checksum of the first rows."""
-        blocks = self.read(0, min(64, self.shapes["X"][0]))
+        blocks = read_block(self.location, self.shapes, 0, min(64, self.shapes["X"][0]))
         return zlib.crc32(np.asarray(blocks["Y"]).tobytes(), zlib.crc32(np.asarray(blocks["X"]).tobytes()))
 
 
-def member(group: zarr.Group, name: str, location: Location) -> zarr.Array[Any]:
+def read_block(location: Location, shapes: dict[str, tuple[int, ...]], start: int, stop: int) -> dict[str, Any]:
+    """Open the store anew, check that it is the one that was opened before, and read rows of each array."""
+    members = Members(location)
+    for name, shape in shapes.items():
+        if (now := members.shape(name)) != shape:
+            raise InputError(f"{name} in {location} has shape {now}, but had {shape} when it was opened.")
+    return {name: members.read(name, start, stop) for name in shapes}
+
+
+def stored_origin(members: Members) -> Origin | None:
+    """What a converted store remembers of its table."""
+    if (saved := members.group.attrs.get(STORE_KEY)) is None:
+        return None
     try:
-        found = group.get(name)
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"The metadata of {name} in {location} cannot be read: {error}") from error
-    if not isinstance(found, zarr.Array):
-        present = ", ".join(sorted(group.array_keys())) or "no arrays"
-        raise InputError(f"{location} has no array named {name}; it holds {present}.")
-    return found
+        if saved["format_version"] > STORE_VERSION:  # type: ignore[call-overload,index,operator]
+            raise InputError(f"{members.location} was converted by a later release. Upgrade mcqr-dist.")
+        return Origin.from_dict(saved)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"The {STORE_KEY} attribute of {members.location} is damaged: {error!r}.") from error
 
 
-def open_store(location: Location, group: zarr.Group, options: Options) -> Source:
-    x, y = member(group, "X", location), member(group, "Y", location)
-    n, p, d = require_aligned({"X": x.shape, "Y": y.shape}, str(location))
-    covariates, responses = (
-        column_names(x.attrs.get("columns"), p, "X"),
-        column_names(y.attrs.get("columns"), d, "Y"),
-    )
+def open_store(location: Location, formula: str | None, options: Options) -> Source:
+    members = Members(location)
+    n, p, d = model_shape({name: members.shape(name) for name in "XY"}, str(location))
+    covariates, responses = column_names(members.labels("X"), p, "X"), column_names(members.labels("Y"), d, "Y")
     weights, groups = column_list("weights", options.weights), column_list("groups", options.groups)
-    arrays = {"X": x, "Y": y}
-    arrays |= {name: member(group, name, location) for name in weights + [g for g in groups if g not in covariates]}
+    origin = Origin(",".join(weights) or None, ",".join(groups) or None)
+    if converted := stored_origin(members):
+        origin = _as_converted(converted, origin, formula, options, location)
+        weights, groups = ["weights"] * bool(origin.weights), ["groups"] * bool(origin.groups)
+    extra = [*weights, *(name for name in groups if converted or name not in covariates), *["rows"] * bool(converted)]
     for name in ["X", "Y", *weights]:
-        require_numbers(arrays[name].dtype, f"{name} in {location}")
-    shapes = {name: array.shape for name, array in arrays.items()}
+        require_numbers(members.dtype(name), f"{name} in {location}")
+    shapes = {name: members.shape(name) for name in ["X", "Y", *extra]}
     require_aligned(shapes, str(location))
-    reader = _Reader(location, shapes, covariates + responses, weights[0] if weights else None, groups)
-    pieces = [Piece(partial(reader.rows, *span)) for span in row_ranges(n, p + d, x.chunks[0])]
-    return Source(
-        str(location),
-        pieces,
-        covariates,
-        responses,
-        n,
-        False,
-        reader.probe,
-        reader.weights,
-        ",".join(groups) or None,
-    )
+    reader = _Reader(location, shapes, covariates + responses, weights[0] if weights else None, groups, bool(converted))
+    pieces = [Piece(partial(reader.rows, *span)) for span in row_ranges(n, p + d, members.chunk_rows("X"))]
+    return Source(str(location), pieces, covariates, responses, n, False, reader.probe, origin)
+
+
+def _as_converted(stored: Origin, asked: Origin, formula: str | None, options: Options, location: Location) -> Origin:
+    """A converted store holds only what its conversion was asked for, and a fit uses that."""
+    assert stored.encoding is not None
+    for option, wanted, held in (
+        ("formula", formula, stored.encoding["formula"]),
+        ("weights", asked.weights, stored.weights),
+        ("groups", asked.groups, stored.groups),
+    ):
+        if wanted is not None and wanted.replace(" ", "") != (held or "").replace(" ", ""):
+            was = f"with --{option} {held!r}" if held else f"without --{option}"
+            raise InputError(f"{location} was converted {was}. Convert the table again with --{option} {wanted!r}.")
+    return stored if options.serial is None else replace(stored, groups=None)

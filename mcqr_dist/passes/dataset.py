@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +11,7 @@ from typing import Any
 from uuid import uuid4
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.data.rows import Rows, Source, row_ranges
+from mcqr_dist.data.rows import Rows, Source, row_ranges, too_few_rows
 from mcqr_dist.execution.partitions import Partitions, add_all
 from mcqr_dist.execution.runner import Runner
 from mcqr_dist.passes.dealing import deal
@@ -43,7 +44,11 @@ class Dataset:
     def moments(self) -> Moments:
         if self._keep_raw:
             self._rows = self._rows.kept()
-        return self._rows.total(moments)
+        total, origin, p = self._rows.total(moments), self.source.origin, len(self.source.covariates)
+        total = replace(total, n_dropped=total.n_dropped + origin.n_dropped, reasons=total.reasons + origin.reasons)
+        if total.n_rows < p + 2:
+            raise too_few_rows(total.n_rows, p, total.n_dropped, total.reasons)
+        return total
 
     def columns(self, basis: Basis) -> Sweeps[Columns]:
         self._rows = self._advance(self._rows.map(partial(whiten, basis)))

@@ -1,7 +1,7 @@
 """From the solver's units to the result that users read."""
 
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -20,7 +20,7 @@ from mcqr_dist.solver.stages import BLOCKS, PRICES
 
 
 def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options) -> Fit:
-    source, moments = dataset.source, solved.moments
+    source, origin, moments = dataset.source, dataset.source.origin, solved.moments
     estimates = solved.in_data_units(solved.slopes, solved.centre)
     linear = solved.least_squares @ solved.basis.whitener
     certificates = np.array([solution.certificate for solution in solved.solutions])
@@ -42,7 +42,7 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
         level=float(options.level),
         n_rows=moments.n_rows,
         n_dropped=moments.n_dropped,
-        dropped=[{"column": c, "reason": reason, "rows": n} for (c, reason), n in sorted(moments.reasons.items())],
+        dropped=replace(origin, reasons=moments.reasons).to_dict()["dropped"],
         converged=solved.converged,
         passes=solved.stages.passes[PRICES] + solved.stages.passes[BLOCKS],
         loss=losses,
@@ -64,8 +64,9 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
         },
         least_squares=np.column_stack([moments.y_mean - linear @ moments.x_mean, linear]),
         transport=plain(_transport(solved)),
+        encoding=origin.encoding,
         history=[{"stage": step.stage, "moment_residual": step.moment} for step in solved.stages.history],
-        options=plain(_saved_options(options) | {"weights": source.weights, "groups": source.groups}),
+        options=plain(_saved_options(options) | {"weights": origin.weights, "groups": origin.groups}),
         data={"digest": f"{moments.digest:016x}"},
         versions=dict(_versions()),
     )
@@ -118,7 +119,7 @@ def _versions() -> dict[str, str]:
 
 
 def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options) -> list[str]:
-    notes = []
+    notes = list(dataset.source.origin.notes)
     if not solved.converged:
         notes.append("The fit did not converge, so do not rely on it. Raise --max-passes or --tol.")
     grain = solved.standard.grain

@@ -47,6 +47,7 @@ class Record:
     errors: dict[str, Any]
     least_squares: Floats = _array("d", "1 + p")
     transport: dict[str, Any]
+    encoding: dict[str, Any] | None
     history: list[dict[str, Any]]
     options: dict[str, Any]
     data: dict[str, Any]

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import stdtr
 
 from mcqr_dist.results.record import Record
-from mcqr_dist.text import aligned, printable
+from mcqr_dist.text import aligned, printable, rows_used
 
 INTERCEPT = "(intercept)"
 
@@ -56,11 +56,10 @@ def cells(fit: Record) -> list[list[str]]:
 
 def facts(fit: Record) -> list[str]:
     """What a reader needs beside the coefficients, a sentence to a line."""
-    left_out = ", ".join(f"{item['column']} {item['reason']}: {item['rows']:,}" for item in fit.dropped)
     stage = {"blocks": "exact blocks", "prices": "shared prices"}[fit.stage]
     check = fit.certificate
     return [
-        f"Rows: {fit.n_rows:,} used" + (f", {fit.n_dropped:,} left out ({left_out})." if fit.n_dropped else "."),
+        rows_used(fit.n_rows, fit.n_dropped, fit.dropped),
         f"{'Converged' if fit.converged else 'NOT CONVERGED'} after {fit.passes} passes, by {stage}: "
         f"UᵀπX is {check['moment_residual']:.2g} standard errors, marginal error {check['marginal_residual']:.2g}, "
         f"duality gap {check['duality_gap']:.2g}.",

@@ -11,13 +11,6 @@ _COLLINEAR = 1e-12  # the share of a covariate's variance that the earlier ones 
 
 def make_basis(moments: Moments, covariates: list[str]) -> Basis:
     p = len(covariates)
-    if moments.n_rows < p + 2:
-        left_out = ", ".join(f"{column} is {reason} in {n:,}" for (column, reason), n in moments.reasons.most_common(3))
-        detail = f" after leaving out {moments.n_dropped:,} ({left_out})" if moments.n_dropped else ""
-        raise InputError(
-            f"Too few rows: {moments.n_rows:,} are usable{detail}, "
-            f"but {p:,} covariates and an intercept need at least {p + 2:,}."
-        )
     spread = np.sqrt(np.diag(moments.x_scatter) / moments.weight)
     if huge := [name for name, ok in zip(covariates, np.isfinite(spread), strict=True) if not ok]:
         raise InputError(f"The values of {', '.join(huge)} are too large to square. Rescale, or look for a sentinel.")

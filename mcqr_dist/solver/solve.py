@@ -122,7 +122,7 @@ def _survey(
     columns, frame_rows = dataset.columns(basis), max(_FRAME_ROWS, 30 * len(basis.mean))
     size = max(min(moments.n_rows // 4, _SAMPLE_ROWS), frame_rows)
     draw = partial(Columns.sample, size=size, seed=options.seed) if moments.n_rows > 2 * size else _whole
-    counts = [Distinct.of] if dataset.source.groups else []
+    counts = [Distinct.of] if dataset.source.origin.groups else []
     drawn, linear, *distinct = columns.totals(draw, partial(least_squares, moments.y_mean), *counts)
     sample = drawn.normalised()
     standard = standardise(sample.thinned(frame_rows, options.seed), columns, moments.n_rows, n, options.standardize)

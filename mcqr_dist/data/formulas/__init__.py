@@ -1,0 +1,1 @@
+"""Formulas: which columns make X and Y, and how."""

@@ -1,0 +1,1 @@
+"""Tables of any kind, read a batch at a time as numbers and labels."""

@@ -1,0 +1,70 @@
+"""A table's used columns, parsed once and replayed as often as a formula needs."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+from mcqr_dist.data.tables.cells import Cells
+from mcqr_dist.data.tables.table import Table
+from mcqr_dist.progress import Listener, Progress
+
+Use = tuple[str, str]  # a column, and whether it is read as "numbers", "labels" or "days"
+
+_SPOOL_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class Batch:
+    start: int
+    size: int
+    values: dict[Use, Any]
+
+
+def scan(table: Table, uses: list[Use]) -> Iterator[Batch]:
+    spelling = {column: table.find(column) for column, _ in uses}
+    start = 0
+    for arrays in table.read(list(dict.fromkeys(spelling.values()))):
+        if size := len(next(iter(arrays.values()))):
+            cells = {column: Cells(column, arrays[own], start, table.notation) for column, own in spelling.items()}
+            yield Batch(start, size, {(column, how): getattr(cells[column], how)() for column, how in uses})
+            start += size
+
+
+def column_kinds(table: Table, columns: list[str]) -> dict[str, str]:
+    """Whether each column holds "numbers" or "labels", going by its first run of cells that are not empty."""
+    spelling, kinds = {column: table.find(column) for column in columns}, dict[str, str]()
+    for arrays in table.read(list(dict.fromkeys(spelling.values()))) if columns else ():
+        for column, own in spelling.items():
+            if column not in kinds and (
+                kind := Cells(column, arrays[own].drop_null()[:5000], 0, table.notation).kind()
+            ):
+                kinds[column] = kind
+        if len(kinds) == len(spelling):
+            break
+    return {column: kinds.get(column, "numbers") for column in columns}
+
+
+class Replay:
+    """Iterable more than once. A table that is costly to read is read once, and its batches kept in a file."""
+
+    def __init__(self, table: Table, uses: list[Use], again: bool, cleanup: ExitStack, listener: Listener) -> None:
+        self.table, self.uses, self.listener = table, uses, listener
+        self.spool = cleanup.enter_context(SpooledTemporaryFile(_SPOOL_BYTES)) if again and table.costly else None  # noqa: SIM115
+        self.spooled: int | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self.spool is not None and self.spooled is not None:
+            self.spool.seek(0)
+            yield from (pickle.load(self.spool) for _ in range(self.spooled))  # this process's own nameless file
+            return
+        count = 0
+        for batch in scan(self.table, self.uses):
+            self.listener(Progress("reading the table", batch.start + batch.size, unit="row"))
+            if self.spool is not None:
+                pickle.dump(batch, self.spool, pickle.HIGHEST_PROTOCOL)
+            count += 1
+            yield batch
+        self.spooled = count
