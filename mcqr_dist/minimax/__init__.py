@@ -1,0 +1,1 @@
+"""The minimax risk classifier."""
