@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mcqr_dist.api.converting import convert
     from mcqr_dist.api.fitting import fit
     from mcqr_dist.api.simulating import simulate
+    from mcqr_dist.minimax.classifier import MinimaxRiskClassifier
     from mcqr_dist.results.fit import Fit, load
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "InputError",
     "MCQRError",
     "MCQRWarning",
+    "MinimaxRiskClassifier",
     "Progress",
     "SolverError",
     "cluster",
@@ -33,6 +35,7 @@ _HOMES = {
     "convert": "api.converting",
     "fit": "api.fitting",
     "simulate": "api.simulating",
+    "MinimaxRiskClassifier": "minimax.classifier",
     "Fit": "results.fit",
     "load": "results.fit",
 }

@@ -1,7 +1,10 @@
 """Plain text for a terminal."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
+
+FORMULA_START = r"[=@\t\r]|[-+].*[^\d.]"  # a plain signed number is harmless
 
 
 def printable(text: object) -> str:
@@ -24,3 +27,8 @@ def aligned(rows: Sequence[Sequence[str]], labels: int) -> str:
 def rows_used(n_rows: int, n_dropped: int, dropped: list[dict[str, Any]], **_: Any) -> str:
     causes = ", ".join(f"{item['column']} {item['reason']}: {item['rows']:,}" for item in dropped)
     return f"Rows: {n_rows:,} used" + (f", {n_dropped:,} left out ({causes})." if n_dropped else ".")
+
+
+def inert(cell: str) -> str:
+    """A CSV cell that a spreadsheet will show as text and not run as a formula."""
+    return f"'{cell}" if re.match(FORMULA_START, cell) else cell
