@@ -1,7 +1,7 @@
 """Turning a choice of where to run into a runner."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from mcqr_dist.execution.runner import Runner
 from mcqr_dist.execution.threads import single_blas_thread
@@ -13,14 +13,20 @@ def runner_at(where: Where) -> Iterator[Runner]:
     """Yield a runner, and stop afterwards whatever was started for it."""
     with ExitStack() as started:
         started.enter_context(single_blas_thread())
-        if where.client is None and where.workers is None and where.scheduler is None:
+        if all(place is None for place in (where.client, where.workers, where.cluster, where.scheduler)):
             yield Runner()
             return
-        from mcqr_dist.execution import remote
+        from mcqr_dist.cluster import connecting, temporary
 
         client = where.client
         if where.workers is not None:
-            client = started.enter_context(remote.local_workers(where.workers))
+            client = started.enter_context(temporary.local_workers(where.workers))
+        elif where.cluster is not None:
+            client = started.enter_context(connecting.briefly(connecting.connect(where.cluster)))
         elif where.scheduler is not None:
-            client = started.enter_context(remote.connect(where.scheduler))
-        yield remote.ClusterRunner(client, where.wait)
+            client = started.enter_context(connecting.briefly(connecting.client_at(where.scheduler)))
+        from mcqr_dist.execution.remote import ClusterRunner  # after local workers start, so that the imports overlap
+
+        runner = started.enter_context(closing(ClusterRunner(client, where.wait)))
+        runner.await_workers()
+        yield runner

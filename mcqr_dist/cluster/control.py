@@ -1,0 +1,185 @@
+"""`up`, `status`, `scale`, `logs` and `down`."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from mcqr_dist.cluster import records
+from mcqr_dist.cluster.connecting import ask
+from mcqr_dist.cluster.plan import BATCH_KINDS, Plan
+from mcqr_dist.cluster.records import HOME_VARIABLE, KEYS, LOGS, RECORD, Record
+from mcqr_dist.errors import ClusterError, InputError, MCQRError
+from mcqr_dist.files import staged
+from mcqr_dist.options import Where, require_between, require_count
+
+_POLL_SECONDS = 0.1
+_START_SECONDS = 120
+_STOP_SECONDS = 20
+_PROGRAMS = {"ssh": ["ssh"], "slurm": ["sbatch", "squeue", "scancel"], "pbs": ["qsub", "qselect", "qdel"]}
+
+
+def up(name: str, *, wait: float = Where.wait, **options: Any) -> dict[str, Any]:
+    """Start a cluster that outlives this process, and return its `status`.
+
+    The options are those of `mcqr-dist cluster up` with underscores. Waits up to `wait` seconds for the workers;
+    batch jobs may still be queued after that. If the cluster cannot start, nothing of it is left.
+    """
+    folder, plan = records.folder_of(name), Plan.of(options)
+    require_between("wait", wait, 0, 1e7)
+    for program in _PROGRAMS.get(plan.kind, []):
+        if shutil.which(program) is None:
+            raise InputError(f"A cluster of kind {plan.kind} needs {program}, which is not on this machine's PATH.")
+    if (folder / RECORD).exists():
+        if not (old := records.load(name)).is_stale():
+            raise InputError(f"Cluster {name} is already up on {old.host}. Use `cluster scale` or `cluster down`.")
+        down(name)
+    record = _start_keeper(name, plan)
+    try:
+        return _await_workers(_await_scheduler(record), wait)
+    except BaseException:
+        with suppress(MCQRError):  # the first error is the one to tell
+            down(name)
+        raise
+
+
+def job_script(name: str, **options: Any) -> str:
+    """The script that `up` would submit for each job. Nothing is started or written."""
+    from mcqr_dist.cluster.batch import Batch
+
+    plan = Plan.of(options)
+    if plan.kind not in BATCH_KINDS:
+        raise InputError(f"Only kinds {' and '.join(BATCH_KINDS)} have a job script, and this cluster is {plan.kind}.")
+    return Batch(Record(name, plan, _new_token(), "", 0, f"tls://{plan.listen or 'SCHEDULER'}:PORT")).script()
+
+
+def status(name: str) -> dict[str, Any]:
+    """The cluster's addresses, workers and running jobs, as plain data. docs/clusters.md lists the keys."""
+    answer = ask(records.load(name), "mcqr_status")
+    return dict(answer, workers=list(answer["workers"]), jobs=list(answer["jobs"]))
+
+
+def overview() -> list[dict[str, Any]]:
+    """Every recorded cluster, whether or not it answers."""
+    found = []
+    for name in records.names():
+        entry: dict[str, Any] = {"name": name, "kind": None, "host": None, "state": "damaged", "workers": None}
+        with suppress(MCQRError):
+            record = records.load(name)
+            entry.update(kind=record.plan.kind, host=record.host, state="dead" if record.is_stale() else "unreachable")
+            entry.update(workers=len(status(name)["workers"]), state="running")
+        found.append(entry)
+    return found
+
+
+def scale(name: str, workers: int, *, wait: float = Where.wait) -> dict[str, Any]:
+    """Change the number of workers, rounded up to whole jobs, and wait for them as `up` does."""
+    record = records.load(name)
+    record.plan.require_workers(workers)
+    require_between("wait", wait, 0, 1e7)
+    ask(record, "mcqr_scale", workers=int(workers))
+    return _await_workers(record, wait)
+
+
+def logs(name: str, lines: int = 50) -> dict[str, str]:
+    """The last lines of the scheduler's and the workers' logs, by file name. The cluster may be dead."""
+    require_count("lines", lines, 1)
+    return records.read_logs(records.load(name).folder, lines)
+
+
+def down(name: str) -> None:
+    """End the scheduler, workers and jobs that `up` started, and remove the keys and logs."""
+    record = records.load(name)
+    if (keeper := record.process()) is not None:
+        with suppress(psutil.NoSuchProcess):
+            keeper.terminate()
+            deadline = time.monotonic() + _STOP_SECONDS
+            while record.process() is not None:
+                if time.monotonic() > deadline:
+                    keeper.kill()  # its workers end when their pipes close
+                    break
+                time.sleep(_POLL_SECONDS / 4)
+    if record.plan.kind in BATCH_KINDS:
+        from mcqr_dist.cluster.batch import Batch
+
+        Batch(record).stop()  # a keeper that was killed has left its queued jobs
+    shutil.rmtree(record.folder)
+
+
+def _new_token() -> str:
+    return f"mcqr-{secrets.token_hex(5)}"  # PBS may allow a job's name only 15 characters
+
+
+def _start_keeper(name: str, plan: Plan) -> Record:
+    from mcqr_dist.cluster.tls import new_keys
+
+    token, home = _new_token(), records.home()
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # The folder appears whole, so of two commands that race for one name only one succeeds.
+    keeper = None
+    try:
+        with staged(home / name, replace=False) as draft:
+            draft.mkdir(mode=0o700)
+            (draft / LOGS).mkdir()
+            (draft / KEYS).touch(mode=0o600)
+            (draft / KEYS).write_text(new_keys())
+            with (draft / LOGS / "scheduler.log").open("ab") as log:
+                keeper = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "mcqr_dist.cluster.keeper", name, token],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    cwd=home,
+                    env=os.environ | {HOME_VARIABLE: str(home)},
+                    start_new_session=True,
+                )
+            record = Record(name, plan, token, socket.gethostname(), keeper.pid)
+            record.save(draft)
+    finally:
+        if keeper is not None:
+            threading.Thread(target=keeper.communicate, daemon=True).start()  # lets it go ahead, and reaps it
+    return record
+
+
+def _await_scheduler(record: Record) -> Record:
+    deadline = time.monotonic() + _START_SECONDS
+    while record.address is None:
+        time.sleep(_POLL_SECONDS)
+        if record.is_stale() or time.monotonic() > deadline:
+            raise _failure(record, "its scheduler did not start")
+        record = records.load(record.name)
+    return record
+
+
+def _await_workers(record: Record, wait: float) -> dict[str, Any]:
+    deadline = time.monotonic() + wait
+    while True:
+        now = status(record.name)
+        if (launched := now["launched"]) is not None:
+            if now["problem"]:
+                raise ClusterError(f"Cluster {record.name}: {now['problem']}")
+            if launched < now["wanted"]:
+                raise _failure(record, "some workers ended as they started")
+            connected = len(now["workers"])
+            if connected == launched or wait == 0:
+                return now
+            if time.monotonic() > deadline:
+                if record.plan.kind in BATCH_KINDS:
+                    return now
+                raise _failure(record, f"it has {connected} workers after {wait:g} s, not {launched}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _failure(record: Record, what: str) -> ClusterError:
+    tails = records.read_logs(record.folder, 20)
+    notable = {name: [line for line in text.splitlines() if " - INFO - " not in line] for name, text in tails.items()}
+    quoted = [f"  {name}: {line}" for name, lines in notable.items() for line in lines[-4:]]
+    return ClusterError("\n".join([f"Cluster {record.name}: {what}.", *quoted[:24]]))
