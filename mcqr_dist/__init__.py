@@ -8,6 +8,7 @@ from mcqr_dist.progress import Progress
 
 if TYPE_CHECKING:
     from mcqr_dist import cluster
+    from mcqr_dist.api.bootstrapping import bootstrap, merge
     from mcqr_dist.api.converting import convert
     from mcqr_dist.api.fitting import fit
     from mcqr_dist.api.simulating import simulate
@@ -23,15 +24,19 @@ __all__ = [
     "MinimaxRiskClassifier",
     "Progress",
     "SolverError",
+    "bootstrap",
     "cluster",
     "convert",
     "fit",
     "load",
+    "merge",
     "simulate",
 ]
 
 # The numerical libraries take seconds to import, so each name loads its module on first use.
 _HOMES = {
+    "bootstrap": "api.bootstrapping",
+    "merge": "api.bootstrapping",
     "convert": "api.converting",
     "fit": "api.fitting",
     "simulate": "api.simulating",

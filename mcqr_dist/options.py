@@ -13,9 +13,13 @@ MAX_RESPONSES = 64
 MAX_COEFFICIENTS = 4096  # the covariance holds the square of this
 MAX_REFERENCE_SIZE = 4096
 MAX_BLOCK_CELLS = 2**24  # block rows times reference points; emd needs 41 bytes a cell
+MAX_DRAWN_VALUES = 50_000_000  # replicates times estimates
+MAX_SERIAL = 100_000
 MAX_WORKERS = 512  # local processes
 BLOCK_SIZES = (32, 16384)
 
+BOOTSTRAPS = ("refit", "multiplier")
+INTERVALS = ("percentile", "normal", "simultaneous")
 NOISES = ("gaussian", "t2", "pareto", "banana", "pareto-mix", "gaussian-mix")
 REFERENCES = ("gaussian", "iid-gaussian", "cube", "spherical")
 
@@ -60,7 +64,7 @@ class Options:
         require_count("max_passes", self.max_passes, 1)
         require_count("block_size", self.block_size, *BLOCK_SIZES)
         if self.serial is not None:
-            require_count("serial", self.serial, 1)
+            require_count("serial", self.serial, 1, MAX_SERIAL)
             if self.groups is not None:
                 raise InputError("groups and serial are two models of dependence. Give one of them.")
         is_path = isinstance(self.reference, str | os.PathLike) and not self.named_reference

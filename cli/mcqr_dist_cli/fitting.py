@@ -22,8 +22,8 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
     """Fit DATA, a zarr group or a table, and print the coefficients."""
     check_out(out, data, options["reference"])
     with progress_display() as progress:
-        result = mcqr_dist.fit(data, formula, progress=progress, **given(options))
-    finish(result, out, as_json)
+        result = mcqr_dist.fit(data, formula, out=out, progress=progress, **given(options))
+    finish(result, as_json)
 
 
 @click.command()

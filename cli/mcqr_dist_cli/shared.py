@@ -12,6 +12,7 @@ from click.core import ParameterSource
 
 import mcqr_dist
 from mcqr_dist.files import output_path
+from mcqr_dist.options import INTERVALS
 from mcqr_dist.text import printable
 
 NOT_CONVERGED = 3
@@ -46,6 +47,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 formula_option = click.option("--formula", metavar="F", help='The model for a table, such as "y1 + y2 ~ x + C(g)".')
+interval_option = click.option("--interval", type=click.Choice(INTERVALS), help="The kind of confidence interval.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 out_option = click.option("--out", metavar="FILE", help="Save the result as JSON.")
 
@@ -64,9 +66,7 @@ def echo_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=1, allow_nan=False))
 
 
-def finish(result: "mcqr_dist.Fit", out: str | None, as_json: bool) -> None:
-    if out is not None:
-        result.save(out)
+def finish(result: "mcqr_dist.Fit", as_json: bool) -> None:
     click.echo(result.to_json().rstrip() if as_json else result.summary())
     if not result.converged:
         raise SystemExit(NOT_CONVERGED)

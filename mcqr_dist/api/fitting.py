@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from mcqr_dist.data.open import open_data
-from mcqr_dist.errors import MCQRWarning
+from mcqr_dist.errors import InputError, MCQRWarning
 from mcqr_dist.execution.placement import runner_at
+from mcqr_dist.files import PathLike, output_path
 from mcqr_dist.inference.sandwich import sandwich
 from mcqr_dist.options import Options, Where, split_where
 from mcqr_dist.passes.dataset import Dataset
@@ -18,7 +20,9 @@ from mcqr_dist.results.fit import Fit
 from mcqr_dist.solver.solve import Solved, solve
 
 
-def fit(data: Any, formula: str | None = None, *, progress: Listener = silent, **options: Any) -> Fit:
+def fit(
+    data: Any, formula: str | None = None, *, out: PathLike | None = None, progress: Listener = silent, **options: Any
+) -> Fit:
     """Fit y = intercept + coef·x + noise by multiple-output composite quantile regression.
 
     `coef` (d, p) minimises, over all n rows, the largest mean of u·(y - coef·x) among the couplings of the
@@ -27,22 +31,33 @@ def fit(data: Any, formula: str | None = None, *, progress: Listener = silent, *
     `data` is a path or URL, a zarr group, a DataFrame, an xarray Dataset, or a pair (X, Y) of NumPy or Dask
     arrays of shapes (n, p) and (n, d). Tables take a `formula` such as "y1 + y2 ~ x + C(g)". The options are
     those of `mcqr-dist fit` with underscores, and `client=` runs on a `distributed` client. `progress` is
-    called with a `Progress` after each pass. Raises `InputError` if the data or options cannot be used.
+    called with a `Progress` after each pass. With `out`, the result is saved there, and a long fit that is
+    interrupted resumes when repeated. Raises `InputError` if the data or options cannot be used.
     """
     where, rest = split_where(options)
     model = Options.of(rest)
-    with opened(data, formula, model, where, progress) as dataset:
+    with opened(data, formula, model, where, progress, out) as dataset:
         result, _ = fit_dataset(dataset, model)
+        if out is not None:
+            result.save(out)
     return announced(result)
 
 
 @contextmanager
-def opened(data: Any, formula: str | None, options: Options, where: Where, progress: Listener) -> Iterator[Dataset]:
-    """The data on its runner. Bad input is refused before any worker starts."""
+def opened(
+    data: Any, formula: str | None, options: Options, where: Where, progress: Listener, out: PathLike | None = None
+) -> Iterator[Dataset]:
+    """The data on its runner. It is opened before any worker starts, and a checkpoint outlives only a failure."""
+    checkpoint = None if out is None else Path(f"{output_path(out)}.checkpoint")
+    if checkpoint is not None and checkpoint.is_file():
+        raise InputError(f"{checkpoint} is in the way of the folder that would hold this run's checkpoint.")
     with ExitStack() as cleanup:
         source = open_data(data, formula, options, cleanup, progress)
         own_reference(options, len(source.responses))
-        yield Dataset(source, cleanup.enter_context(runner_at(where)), cleanup, progress)
+        dataset = Dataset(source, cleanup.enter_context(runner_at(where)), cleanup, progress, checkpoint)
+        yield dataset
+        if dataset.journal is not None:
+            dataset.journal.discard()
 
 
 def fit_dataset(dataset: Dataset, options: Options) -> tuple[Fit, Solved]:

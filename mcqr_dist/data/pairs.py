@@ -27,7 +27,7 @@ def open_pair(x: Any, y: Any, weights: Any, groups: Any) -> Source:
     arrays = {name: as_array(name, values) for name, values in given.items() if values is not None or name in "XY"}
     n, p, d = model_shape({name: values.shape for name, values in arrays.items()}, "the arrays")
     covariates, responses = column_names(labels(x), p, "X"), column_names(labels(y), d, "Y")
-    origin = Origin(*("(array)" if name in arrays else None for name in ("weights", "groups")))
+    origin = Origin(None if weights is None else "(array)", None if groups is None else "(array)")
     pieces, in_memory = cut(partial(_load, covariates + responses), arrays, p + d)
     return Source("the arrays", pieces, covariates, responses, n, in_memory, None, origin)
 

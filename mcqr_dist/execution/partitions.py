@@ -64,6 +64,10 @@ class Partitions(Generic[T]):
         recipes = [_Recipe((*steps, function), inputs) for steps, inputs in self.recipes]
         return Partitions(self.runner, self.graph, recipes)
 
+    def fan(self, functions: Sequence[Callable[[T], R]]) -> "Partitions[R]":
+        """Each of the functions applied to each partition."""
+        return Partitions(self.runner, self.graph, [r for function in functions for r in self.map(function).recipes])
+
     def kept(self) -> "Partitions[T]":
         graph, held = self.runner.keep(*self._tasks())
         return Partitions(self.runner, graph, [_Recipe((), (item,)) for item in held])

@@ -38,7 +38,7 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
 
     # From scores to moves of the slopes, from those and the signs to moves of the centre, then to the data's units.
     moves = np.zeros((d, 1 + p, d * p + d))
-    for term, curvature, inflation in zip(solved.terms, curvatures, _block_inflation(solved, options), strict=True):
+    for term, curvature, inflation in zip(solved.terms, curvatures, block_inflation(solved, options), strict=True):
         inverse = solve(curvature, np.eye(len(curvature))) * inflation
         moves[term.columns, 1:, term.columns.start * p : term.columns.stop * p] = inverse.reshape(term.dim, p, -1)
     drag = sums.location_curvature[:, :, 1:].reshape(d, d * p) @ moves[:, 1:].reshape(d * p, -1)
@@ -73,7 +73,7 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
     )
 
 
-def _block_inflation(solved: Solved, options: Options) -> list[float]:
+def block_inflation(solved: Solved, options: Options) -> list[float]:
     """How much noisier the sum of block losses is than the full-sample loss whose scores are used.
 
     A block ranks its rows less well, which lowers its loss by the same factor, and dither adds its variance.

@@ -1,10 +1,13 @@
 """Rows that answer queries: a sample held here, or the whole data wherever it lives."""
 
 from collections.abc import Callable, Generator, Sequence
-from functools import partial
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from mcqr_dist.execution.partitions import Partitions
+
+if TYPE_CHECKING:
+    from mcqr_dist.passes.journal import Journal
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -13,40 +16,53 @@ Query = Callable[[Any], Any]
 Search = Generator[Query, Any, R]  # yields queries, is sent their sums over the rows, and returns its result
 
 
+@dataclass(frozen=True)
+class Several:
+    """Queries that are answered in one pass. A partition with no rows adds nothing to them."""
+
+    queries: Sequence[Query]
+
+    def __call__(self, rows: Any) -> list[Any]:
+        return [None if rows is None or len(rows) == 0 else query(rows) for query in self.queries]
+
+
+def together(searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> Search[list[R]]:
+    """Run searches side by side, so that one read of the rows serves them all."""
+    results: dict[int, R] = {}
+    answers: dict[int, Any] = dict.fromkeys(range(len(searches)))
+    started = False
+    while True:
+        queries = {}
+        for number, answer in answers.items():
+            try:
+                queries[number] = searches[number].send(answer)
+            except StopIteration as end:
+                results[number] = end.value
+        if started:
+            after_pass()
+        if not queries:
+            return [results[number] for number in range(len(searches))]
+        answers = dict(zip(queries, (yield Several(list(queries.values()))), strict=True))
+        started = True
+
+
 class Sweeps(Generic[T]):
-    """Answers queries with their sums over the rows, and counts the passes."""
+    """Answers queries with their sums over the rows."""
 
-    def __init__(self, rows: T | Partitions[T]) -> None:
-        self.rows = rows
-        self.passes = 0
-
-    def total(self, query: Callable[[T], R]) -> R:
-        self.passes += 1
-        return self.rows.total(query) if isinstance(self.rows, Partitions) else query(self.rows)
+    def __init__(self, rows: T | Partitions[T], journal: "Journal | None" = None) -> None:
+        self.rows, self.journal = rows, journal
 
     def totals(self, *queries: Query) -> list[Any]:
-        """Answer several queries in one pass."""
-        return self.total(partial(_answer, queries))
+        return self._total(Several(queries))
 
     def run(self, searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> list[R]:
-        """Run searches side by side, so that one read of the rows serves them all."""
-        results: dict[int, R] = {}
-        answers: dict[int, Any] = dict.fromkeys(range(len(searches)))
-        started = False
+        search, answer = together(searches, after_pass), None
         while True:
-            queries = {}
-            for number, answer in answers.items():
-                try:
-                    queries[number] = searches[number].send(answer)
-                except StopIteration as end:
-                    results[number] = end.value
-            if started:
-                after_pass()
-            if not queries:
-                return [results[number] for number in range(len(searches))]
-            answers = dict(zip(queries, self.totals(*queries.values()), strict=True))
-            started = True
+            try:
+                query = search.send(answer)
+            except StopIteration as end:
+                return end.value
+            answer = self._total(query) if self.journal is None else self.journal.answer(query, self._total)
 
-
-def _answer(queries: Sequence[Query], rows: Any) -> list[Any]:
-    return [None if rows is None or len(rows) == 0 else query(rows) for query in queries]
+    def _total(self, query: Query) -> Any:
+        return self.rows.total(query) if isinstance(self.rows, Partitions) else query(self.rows)

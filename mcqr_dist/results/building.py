@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats
 from mcqr_dist.files import plain
 from mcqr_dist.inference.intervals import normal_interval
 from mcqr_dist.inference.sandwich import Sandwich
-from mcqr_dist.options import Options
+from mcqr_dist.options import Options, column_list
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.results.fit import Fit
+from mcqr_dist.results.uncertainty import uncertainty_fields
 from mcqr_dist.solver.solve import Solved
 from mcqr_dist.solver.stages import BLOCKS, PRICES
 
 
 def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options) -> Fit:
     source, origin, moments = dataset.source, dataset.source.origin, solved.moments
-    estimates = solved.in_data_units(solved.slopes, solved.centre)
+    estimates = solved.estimates
     linear = solved.least_squares @ solved.basis.whitener
     certificates = np.array([solution.certificate for solution in solved.solutions])
     losses, gaps = _in_loss_units(solved, options)
@@ -35,7 +35,7 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
         covariates=source.covariates,
         intercept=estimates[:, 0],
         coef=estimates[:, 1:],
-        **uncertainty(
+        **uncertainty_fields(
             errors.std_error,
             *normal_interval(estimates, errors.std_error, errors.degrees_of_freedom, options.level),
         ),
@@ -64,18 +64,20 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
         },
         least_squares=np.column_stack([moments.y_mean - linear @ moments.x_mean, linear]),
         transport=plain(_transport(solved)),
-        encoding=origin.encoding,
         history=[{"stage": step.stage, "moment_residual": step.moment} for step in solved.stages.history],
-        options=plain(_saved_options(options) | {"weights": origin.weights, "groups": origin.groups}),
-        data={"digest": f"{moments.digest:016x}"},
+        **describe(dataset, options),
         versions=dict(_versions()),
     )
 
 
-def uncertainty(std_error: Floats, lower: Floats, upper: Floats) -> dict[str, Any]:
-    """The record's fields for arrays (d, 1 + p) that hold the intercept's figures first."""
-    arrays = {"std_error": std_error, "ci_lower": lower, "ci_upper": upper}
-    return {name: a[:, 1:] for name, a in arrays.items()} | {f"intercept_{name}": a[:, 0] for name, a in arrays.items()}
+def describe(dataset: Dataset, options: Options) -> dict[str, Any]:
+    """The record's fields that say what was fitted."""
+    origin = dataset.source.origin
+    return {
+        "options": plain(saved_options(options) | {"weights": origin.weights, "groups": origin.groups}),
+        "encoding": origin.encoding,
+        "data": {"digest": f"{dataset.moments().digest:016x}"},
+    }
 
 
 def _in_loss_units(solved: Solved, options: Options) -> tuple[float, float]:
@@ -105,8 +107,14 @@ def _transport(solved: Solved) -> dict[str, Any]:
     }
 
 
-def _saved_options(options: Options) -> dict[str, Any]:
+def saved_options(options: Options) -> dict[str, Any]:
     saved = {option.name: getattr(options, option.name) for option in fields(options)}
+    for name in ("weights", "groups"):
+        if (value := saved[name]) is not None:
+            named = isinstance(value, str) or (
+                isinstance(value, list | tuple) and len(value) < 100 and isinstance(value[0], str)
+            )
+            saved[name] = ",".join(column_list(name, value)) if named else "(array)"
     if not options.named_reference:
         given = options.reference
         saved["reference"] = np.asarray(given) if np.ndim(given) else np.load(os.fspath(given))

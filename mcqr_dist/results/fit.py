@@ -7,7 +7,8 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.files import PathLike
-from mcqr_dist.results import tables
+from mcqr_dist.results import tables, uncertainty
+from mcqr_dist.results.hypotheses import WaldTest, test_hypothesis
 from mcqr_dist.results.record import Record
 
 if TYPE_CHECKING:
@@ -21,8 +22,16 @@ class Fit(Record):
     @property
     def covariance(self) -> Floats:
         """Of all estimates, in the order of `to_frame`: each response's intercept, then its slopes."""
-        errors = np.column_stack([self.intercept_std_error, self.std_error]).ravel()
+        errors = self.all_std_errors.ravel()
         return self.correlation * np.outer(errors, errors)
+
+    def with_intervals(self, level: float | None = None, kind: str | None = None) -> "Fit":
+        """The same fit with intervals at another level, or of another kind: percentile, normal or simultaneous."""
+        return uncertainty.with_intervals(self, level, kind)
+
+    def test(self, hypothesis: str) -> WaldTest:
+        """Test that a term is zero for every response ("C(g)"), or linear equations ("y1[x] = y2[x], y1[z] = 1")."""
+        return test_hypothesis(self, hypothesis)
 
     def summary(self) -> str:
         """The coefficient table, with the facts needed to read it."""

@@ -52,6 +52,20 @@ class Record:
     options: dict[str, Any]
     data: dict[str, Any]
     versions: dict[str, str]
+    replicates: int | None = None
+    bootstrap: dict[str, Any] | None = None
+    draws: Floats | None = _array("*", "d", "p", default=None)
+    intercept_draws: Floats | None = _array("*", "d", default=None)
+
+    @property
+    def estimates(self) -> Floats:
+        """Each response's intercept and then its slopes (d, 1 + p)."""
+        return np.column_stack([self.intercept, self.coef])
+
+    @property
+    def all_std_errors(self) -> Floats:
+        """The standard errors of `estimates`."""
+        return np.column_stack([self.intercept_std_error, self.std_error])
 
     def to_dict(self) -> dict[str, Any]:
         """The fit as plain lists, numbers and text. A number that is not finite becomes None."""

@@ -63,7 +63,7 @@ def facts(fit: Record) -> list[str]:
         f"{'Converged' if fit.converged else 'NOT CONVERGED'} after {fit.passes} passes, by {stage}: "
         f"UᵀπX is {check['moment_residual']:.2g} standard errors, marginal error {check['marginal_residual']:.2g}, "
         f"duality gap {check['duality_gap']:.2g}.",
-        f"Standard errors: {fit.errors['description']}.",
+        f"Standard errors: {fit.errors['description']}. Intervals: {fit.errors['interval']}.",
         "A slope is the shift of the whole distribution of the responses per unit of its term; "
         "the intercept is the spatial median of what remains, not its mean.",
     ]

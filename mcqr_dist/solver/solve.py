@@ -10,7 +10,7 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.options import MAX_BLOCK_CELLS, Options
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.passes.design import Basis, Columns, Moments, least_squares
-from mcqr_dist.passes.frame import CLIP, Residuals, in_frame
+from mcqr_dist.passes.frame import CLIP, Frame, Residuals, in_frame
 from mcqr_dist.passes.scores import Distinct
 from mcqr_dist.passes.sweeps import Search, Sweeps
 from mcqr_dist.passes.terms import Term, make_terms
@@ -56,16 +56,25 @@ class Solved:
     def slopes(self) -> Floats:
         return np.vstack([solution.slopes for solution in self.solutions])
 
-    def in_data_units(self, slopes: Floats, centre: Floats) -> Floats:
-        """The intercepts and then the coefficients (d, 1 + p) for a move away from the pilot."""
-        frame = self.standard.frame
-        coef = (frame.slopes + frame.colour() @ slopes) @ self.basis.whitener
-        return np.column_stack([frame.centre + frame.colour() @ centre - coef @ self.basis.mean, coef])
+    @property
+    def estimates(self) -> Floats:
+        return in_data_units(self.standard.frame, self.basis, self.slopes, self.centre)
+
+
+def in_data_units(frame: Frame, basis: Basis, slopes: Floats, centre: Floats) -> Floats:
+    """The intercepts and then the coefficients (d, 1 + p) for a move away from the pilot."""
+    colour = frame.colour()
+    coef = (frame.slopes + colour @ slopes) @ basis.whitener
+    return np.column_stack([frame.centre + colour @ centre - coef @ basis.mean, coef])
 
 
 def solve(dataset: Dataset, options: Options) -> Solved:
     dataset.report(Progress("reading"))
     moments = dataset.moments()
+    if options.serial is not None and options.serial > moments.n_rows / 2:
+        raise InputError(
+            f"serial is {options.serial:,}, but standard errors need it to be under half the {moments.n_rows:,} rows."
+        )
     basis = make_basis(moments, dataset.source.covariates)
     n_rows, n, p = moments.n_rows, moments.weight**2 / moments.squared_weight, len(basis.mean)
 
@@ -157,7 +166,9 @@ def _widely(
     band, last = bands.for_errors(yardstick.term, n_distinct), bands.final(yardstick, start, options.tol)
     if may_finish and band.is_close_to(last):
         return share_prices(yardstick, start, last, options.max_passes, watch)
-    return share_prices(replace(yardstick, tol=max(yardstick.tol, 0.2)), start, band, options.max_passes, watch)
+    # The fewer the rows, the more the curvature depends on just where it is taken.
+    tol = max(yardstick.tol, min(0.2, n_distinct / 1e5), 0.005)
+    return share_prices(replace(yardstick, tol=tol), start, band, options.max_passes, watch)
 
 
 def _narrowly(options: Options, yardstick: Yardstick, wide: Smooth, watch: Watch) -> Search[Solution]:

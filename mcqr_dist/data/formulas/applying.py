@@ -107,7 +107,7 @@ def _undefined(
     for (column, reason), rows in faults.items():
         if reason in ("missing", "infinite") and any(column == used for used, _ in root.uses()):
             bad &= ~rows
-    found = {}
+    found: dict[tuple[str, str], np.ndarray] = {}
     for node in root.walk() if bad.any() else ():
         if node.operation in (np.log, np.log2, np.log10):
             inner: Floats = node.inputs[0].value(batch)

@@ -1,7 +1,7 @@
 """Learning an encoding from a whole table: constants, levels, and then the covariates that they make."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 from math import prod
 
@@ -89,7 +89,7 @@ def set_levels(variable: Variable, counts: Counter[str]) -> list[str]:
 def make_covariates(syntax: Syntax, variables: dict[Name, Variable]) -> list[Covariate]:
     position = {name: at for at, name in enumerate(variables)}
 
-    def choices(name: Name, reduced: bool) -> list[tuple[str, tuple[int, int | None]]]:
+    def choices(name: Name, reduced: bool) -> Sequence[tuple[str, tuple[int, int | None]]]:
         variable, at = variables[name], position[name]
         if variable.levels is not None:
             mark = "T." if reduced else ""

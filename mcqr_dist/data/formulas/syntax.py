@@ -97,8 +97,8 @@ def full_rank_parts(terms: list[Term], factors: set[Name]) -> list[list[list[tup
         {key: pd.Categorical(["a", "b"]) if name in factors else np.arange(2.0) for name, key in keys.items()}
     )
     formula = Formula(["1", *(":".join(keys[name] for name in term) for term in terms)], _ordering="none")
-    structure = formula.get_model_matrix(stand_ins, output="numpy", context={}).model_spec.structure  # type: ignore[union-attr]
+    structure = formula.get_model_matrix(stand_ins, output="numpy", context={}).model_spec.structure
     return [
         [[(names[part.factor.expr], part.reduced) for part in product.factors] for product in row.scoped_terms]
-        for row in structure[1:]  # type: ignore[index]
+        for row in structure[1:]
     ]

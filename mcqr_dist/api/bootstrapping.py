@@ -1,0 +1,143 @@
+"""`bootstrap` and `merge`."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mcqr_dist.api.fitting import announced, fit_dataset, opened
+from mcqr_dist.errors import InputError
+from mcqr_dist.files import PathLike, plain
+from mcqr_dist.inference.bootstrap import Draws, multiplier_draws, refit_draws
+from mcqr_dist.options import BOOTSTRAPS, INTERVALS, MAX_DRAWN_VALUES, Options, require_count, split_where
+from mcqr_dist.passes.dataset import Dataset
+from mcqr_dist.progress import Listener, Progress, silent
+from mcqr_dist.results.building import describe, saved_options
+from mcqr_dist.results.checkpoints import Checkpoint, differences, identity
+from mcqr_dist.results.fit import Fit, load
+from mcqr_dist.results.uncertainty import all_draws, with_draws
+
+REFIT_ROWS = 20_000  # the default is `refit` up to this many rows, and `multiplier` beyond
+
+
+def bootstrap(
+    data: Any,
+    formula: str | None = None,
+    *,
+    replicates: int,
+    kind: str | None = None,
+    interval: str | None = None,
+    from_fit: Fit | PathLike | None = None,
+    first_replicate: int = 0,
+    out: PathLike | None = None,
+    progress: Listener = silent,
+    **options: Any,
+) -> Fit:
+    """Fit as `fit` does, with standard errors and intervals from bootstrap replicates.
+
+    `kind` is "refit", which solves each replicate again under exponential weights, or "multiplier", which
+    perturbs the scores. Replicates are numbered from `first_replicate`, and each depends only on its number
+    and the seed, so `merge` can join separate runs. `from_fit` supplies the formula and options of an earlier
+    fit of the same data. With `out`, the result is saved there, and an interrupted call resumes when repeated.
+    """
+    require_count("replicates", replicates, 2, 10**6)
+    require_count("first_replicate", first_replicate, 0, 2**40)
+    for name, value, choices in (("kind", kind, BOOTSTRAPS), ("interval", interval, INTERVALS)):
+        if value not in (None, *choices):
+            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    where, given = split_where(options)
+    earlier = from_fit if from_fit is None or isinstance(from_fit, Fit) else load(from_fit)
+    model = asked = Options.of(given)
+    if earlier is not None:
+        formula, model = _model_of(earlier, formula, given)
+    seed = asked.seed if "seed" in given else model.seed
+    if interval == "percentile" and (replicates + 1) * (1 - model.level) < 2 - 1e-9:
+        raise InputError(f"{replicates} replicates are too few for percentile intervals at level {model.level:g}.")
+    numbers = range(first_replicate, first_replicate + replicates)
+
+    with opened(data, formula, model, where, progress, out) as dataset:
+        if replicates * len(dataset.source.responses) * (1 + len(dataset.source.covariates)) > MAX_DRAWN_VALUES:
+            raise InputError(
+                f"{replicates:,} replicates of this model pass the limit of {MAX_DRAWN_VALUES:,} drawn values."
+            )
+        fitted = describe(dataset, model)
+        if earlier is not None and earlier.data != fitted["data"]:
+            raise InputError(f"The fit given as --from was made from other data than {dataset.source.name}.")
+        kind = kind or ("refit" if dataset.moments().n_rows <= REFIT_ROWS else "multiplier")
+        checkpoint = dataset.journal and Checkpoint(dataset.journal.folder, identity(fitted, kind, seed))
+        finished = {} if checkpoint is None else checkpoint.read()
+        if kind == "multiplier" and earlier is not None and earlier.replicates is None:
+            base = earlier.with_intervals(model.level, "normal")
+        else:
+            base, solved = fit_dataset(dataset, model)
+        draws = {number: finished[number] for number in numbers if number in finished}
+        missing = [number for number in numbers if number not in draws]
+        if kind == "multiplier":
+            draws |= multiplier_draws(base.estimates, base.all_std_errors, base.correlation, seed, missing)
+        else:
+            for batch in _reported(refit_draws(dataset, solved, model, seed, missing), dataset, len(draws), replicates):
+                if checkpoint is not None:
+                    checkpoint.append(batch)
+                draws |= batch
+        result = with_draws(base, kind, seed, draws, interval)
+        if out is not None and checkpoint is not None:
+            result.save(out)
+            checkpoint.discard(draws)
+    return announced(result)
+
+
+def _model_of(earlier: Fit, formula: str | None, given: dict[str, Any]) -> tuple[str | None, Options]:
+    """An earlier fit's formula and options. Only the level and the replicates' seed may be changed."""
+    saved = earlier.options | {"formula": earlier.encoding and earlier.encoding["formula"], "level": earlier.level}
+    typed = {name: value for name, value in plain(saved_options(Options.of(given))).items() if name in given}
+    free = ("seed", "level", "allow_missing_chunks")
+    fixed = {
+        name: value for name, value in (typed | {"formula": formula}).items() if name not in free and value is not None
+    }
+    if different := differences(saved, fixed):
+        raise InputError(f"The fit given as --from and these options differ in {different}.")
+    merged: dict[str, Any] = saved | {name: value for name, value in given.items() if name != "seed"}
+    return merged.pop("formula"), Options.of(merged)
+
+
+def _reported(batches: Iterable[Draws], dataset: Dataset, resumed: int, total: int) -> Iterator[Draws]:
+    start, done = time.monotonic(), resumed
+    dataset.report(Progress("resuming the refit bootstrap" if resumed else "refit bootstrap", done, total))
+    for batch in batches:
+        yield batch
+        done += len(batch)
+        left = (time.monotonic() - start) * (total - done) / (done - resumed)
+        dataset.report(Progress("refit bootstrap", done, total, seconds_left=left))
+
+
+def merge(*parts: Fit | PathLike) -> Fit:
+    """Join bootstraps of the same data and options that hold different replicates."""
+    names = [f"part {at + 1}" if isinstance(part, Fit) else str(part) for at, part in enumerate(parts)]
+    fits = [part if isinstance(part, Fit) else load(part) for part in parts]
+    if not fits:
+        raise InputError("There is nothing to merge.")
+    draws: Draws = {}
+    holders: dict[int, str] = {}
+    settings: list[dict[str, Any]] = []
+    for name, fit in zip(names, fits, strict=True):
+        if (run := fit.bootstrap) is None:
+            raise InputError(f"{name} is a fit without bootstrap replicates.")
+        settings.append(
+            identity(vars(fit), run["kind"], run["seed"]) | {"level": fit.level, "interval": run["interval"]}
+        )
+        if different := differences(settings[0], settings[-1]):
+            raise InputError(f"{names[0]} and {name} cannot be merged: they differ in {different}.")
+        if np.any(np.abs(fit.coef - fits[0].coef) > np.maximum(fit.std_error, fits[0].std_error) / 2):
+            raise InputError(f"{names[0]} and {name} cannot be merged: their estimates differ.")
+        own: Draws = dict(zip(run["numbers"], all_draws(fit), strict=True)) | dict.fromkeys(run["failed"])
+        if shared := sorted(own.keys() & draws.keys()):
+            raise InputError(
+                f"{holders[shared[0]]} and {name} overlap: both hold replicate {shared[0]}. "
+                "Give each part its own --first-replicate."
+            )
+        draws |= own
+        holders |= dict.fromkeys(own, name)
+    return announced(
+        with_draws(fits[0], settings[0]["kind"], settings[0]["bootstrap seed"], draws, settings[0]["interval"])
+    )

@@ -1,0 +1,122 @@
+"""Bootstrap draws. Each is a function of the seed and its replicate's number, and of nothing else."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.inference.sandwich import block_inflation
+from mcqr_dist.options import Options
+from mcqr_dist.passes.dataset import Dataset
+from mcqr_dist.passes.design import Basis
+from mcqr_dist.passes.frame import Frame, Residuals
+from mcqr_dist.passes.reweighting import reweighted
+from mcqr_dist.passes.sweeps import Search, Sweeps, together
+from mcqr_dist.solver import bands
+from mcqr_dist.solver.certificate import Yardstick
+from mcqr_dist.solver.intercept import find_centre
+from mcqr_dist.solver.prices import Smooth, narrow, share_prices
+from mcqr_dist.solver.solve import Solved, in_data_units
+
+Draws = dict[int, Floats | None]  # by replicate: intercepts and slopes (d, 1 + p), or None if it did not converge
+
+_SMOOTHING_TOL = 0.15  # a replicate is solved as a fit with this tol would be: the error adds about 1% to a variance
+_TOL = 0.06  # for each coefficient
+_BATCH = 8
+_BATCH_BYTES = 2**26
+
+
+def multiplier_draws(
+    estimates: Floats, std_error: Floats, correlation: Floats, seed: int, numbers: Sequence[int]
+) -> Draws:
+    """Perturb each unit's score by a standard normal multiplier.
+
+    The perturbed sum is exactly Gaussian with the sandwich covariance, so it is drawn from that, with no pass.
+    """
+    values, vectors = np.linalg.eigh(correlation)
+    root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
+    moves = (root @ np.random.default_rng([seed, number]).standard_normal(len(root)) for number in numbers)
+    return {
+        number: estimates + std_error * move.reshape(estimates.shape)
+        for number, move in zip(numbers, moves, strict=True)
+    }
+
+
+@dataclass(frozen=True)
+class _Refit:
+    """All that a worker needs to solve replicates, warm-started from the fit."""
+
+    yardsticks: list[Yardstick]
+    starts: list[Smooth]
+    slopes: Floats
+    inflation: list[float]
+    centre: Floats
+    softening: float
+    frame: Frame
+    basis: Basis
+    seed: int
+    options: Options
+
+    def solve(self, numbers: Sequence[int], rows: Sweeps[Residuals] | Residuals) -> Draws:
+        sweeps = rows if isinstance(rows, Sweeps) else Sweeps(rows)
+        searches = [reweighted(self._replicate(), self.seed, number, self.options.serial) for number in numbers]
+        return dict(zip(numbers, sweeps.run(searches), strict=True))
+
+    def _replicate(self) -> Search[Floats | None]:
+        ends = yield from together(
+            [
+                share_prices(yardstick, start, start.band, self.options.max_passes, _unwatched)
+                for yardstick, start in zip(self.yardsticks, self.starts, strict=True)
+            ]
+        )
+        moves = zip(ends, self.starts, self.inflation, strict=True)
+        slopes = self.slopes + np.vstack(
+            [(end.solution.slopes - start.solution.slopes) * by for end, start, by in moves]
+        )
+        n, tol = self.yardsticks[0].n, _TOL * np.sqrt(len(slopes))
+        centre, centred = yield from find_centre(slopes, self.centre, self.softening, n, tol)
+        converged = centred and all(end.solution.converged for end in ends)
+        return in_data_units(self.frame, self.basis, slopes, centre) if converged else None
+
+
+def refit_draws(
+    dataset: Dataset, solved: Solved, options: Options, seed: int, numbers: Sequence[int]
+) -> Iterator[Draws]:
+    """Solve the replicates again under exponential weights, and yield them as they finish."""
+    p = solved.slopes.shape[1]
+    searches = [
+        _base(Yardstick(term, solved.n_distinct, _TOL), wide, options)
+        for term, wide in zip(solved.terms, solved.wide, strict=True)
+    ]
+    refit = _Refit(
+        [Yardstick(term, solved.n, _TOL * np.sqrt(term.dim * p)) for term in solved.terms],
+        solved.residuals.run(searches),
+        solved.slopes,
+        block_inflation(solved, options),
+        solved.centre,
+        solved.softening,
+        solved.standard.frame,
+        solved.basis,
+        seed,
+        Options(serial=options.serial, max_passes=options.max_passes),
+    )
+    size = int(np.clip(_BATCH_BYTES // (4 * sum(smooth.hessian.nbytes for smooth in solved.wide)), 1, _BATCH))
+    batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
+    if dataset.is_small:
+        yield from dataset.spread(solved.residuals, [partial(refit.solve, batch) for batch in batches])
+    else:
+        yield from (refit.solve(batch, Sweeps(solved.residuals.rows)) for batch in batches)
+
+
+def _base(yardstick: Yardstick, wide: Smooth, options: Options) -> Search[Smooth]:
+    """The fit under the replicates' band. Their moves are measured from it."""
+    band = bands.final(yardstick, wide, _SMOOTHING_TOL)
+    if wide.tol <= _TOL and wide.band.is_close_to(band):
+        return wide
+    return (yield from narrow(yardstick, wide, band, options.max_passes, _unwatched))
+
+
+def _unwatched(moment: float) -> None:
+    pass
