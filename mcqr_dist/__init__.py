@@ -9,23 +9,29 @@ from mcqr_dist.progress import Progress
 if TYPE_CHECKING:
     from mcqr_dist import cluster
     from mcqr_dist.api.bootstrapping import bootstrap, merge
+    from mcqr_dist.api.comparing import compare
     from mcqr_dist.api.converting import convert
+    from mcqr_dist.api.estimator import MCQRRegressor
     from mcqr_dist.api.fitting import fit
     from mcqr_dist.api.simulating import simulate
     from mcqr_dist.minimax.classifier import MinimaxRiskClassifier
+    from mcqr_dist.results.comparison import Comparison
     from mcqr_dist.results.fit import Fit, load
 
 __all__ = [
     "ClusterError",
+    "Comparison",
     "Fit",
     "InputError",
     "MCQRError",
+    "MCQRRegressor",
     "MCQRWarning",
     "MinimaxRiskClassifier",
     "Progress",
     "SolverError",
     "bootstrap",
     "cluster",
+    "compare",
     "convert",
     "fit",
     "load",
@@ -37,6 +43,9 @@ __all__ = [
 _HOMES = {
     "bootstrap": "api.bootstrapping",
     "merge": "api.bootstrapping",
+    "compare": "api.comparing",
+    "Comparison": "results.comparison",
+    "MCQRRegressor": "api.estimator",
     "convert": "api.converting",
     "fit": "api.fitting",
     "simulate": "api.simulating",

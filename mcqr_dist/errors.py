@@ -9,6 +9,10 @@ class InputError(MCQRError, ValueError):
     """The data or the options cannot be used. The command line exits with status 2."""
 
 
+class RankError(InputError):
+    """The rows do not determine every coefficient: they are too few, or covariates are constant or collinear."""
+
+
 class ClusterError(MCQRError, RuntimeError):
     """A cluster cannot be reached or cannot finish the work."""
 

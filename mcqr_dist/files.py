@@ -64,6 +64,13 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def json_text(saved: dict[str, Any]) -> str:
+    """A JSON object with a line for each key."""
+    return (
+        "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(v, allow_nan=False)}" for key, v in saved.items()) + "\n}"
+    )
+
+
 def read_json(path: PathLike, what: str, newest_version: int) -> dict[str, Any]:
     """Read a saved JSON object whose `format_version` this release knows."""
     try:

@@ -19,9 +19,10 @@ MAX_WORKERS = 512  # local processes
 BLOCK_SIZES = (32, 16384)
 
 BOOTSTRAPS = ("refit", "multiplier")
+FORMATS = ("table", "csv", "markdown", "latex")
 INTERVALS = ("percentile", "normal", "simultaneous")
 NOISES = ("gaussian", "t2", "pareto", "banana", "pareto-mix", "gaussian-mix")
-REFERENCES = ("gaussian", "iid-gaussian", "cube", "spherical")
+REFERENCES = ("gaussian", "iid-gaussian", "cube", "spherical", "ball")
 
 
 def _option(default: Any, text: str, **details: Any) -> Any:
@@ -42,7 +43,7 @@ class Options:
     block_size: int = _option(1024, "Rows in a transport block.")
     reference: Any = _option(
         None,
-        f"{', '.join(REFERENCES)} or an m×d FILE.npy.  [default: gaussian; spherical for pairs]",
+        f"{', '.join(REFERENCES)} or an m×d FILE.npy.  [default: gaussian; ball for pairs]",
         metavar="NAME",
     )
     reference_size: int | None = _option(None, "Points in the reference.", metavar="M", type=int)

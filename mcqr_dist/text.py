@@ -32,3 +32,16 @@ def rows_used(n_rows: int, n_dropped: int, dropped: list[dict[str, Any]], **_: A
 def inert(cell: str) -> str:
     """A CSV cell that a spreadsheet will show as text and not run as a formula."""
     return f"'{cell}" if re.match(FORMULA_START, cell) else cell
+
+
+def outlier_cells(outliers: list[dict[str, Any]]) -> list[list[str]]:
+    """A header and a row for each outlier, with its first dozen original values."""
+
+    def shown(value: Any) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    rows = [["row", "at fault", "residual", "rank", "distance", *list(outliers[0]["values"] if outliers else [])[:12]]]
+    for item in outliers:
+        figures = (item["residuals"][item["response"]], round(item["rank"], 4), item["distance"])
+        rows.append([str(item["row"]), item["response"], *map(shown, (*figures, *list(item["values"].values())[:12]))])
+    return rows

@@ -27,6 +27,23 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
 
 
 @click.command()
+@click.argument("data")
+@click.option("--spatial-level", type=float, metavar="T", help="How far out the spatial quantile lies, from 0 to 1.")
+@click.option(
+    "--direction", metavar="U1,U2", type=lambda text: [*map(float, text.split(","))], help="Which way it lies."
+)
+@formula_option
+@options_of(Options)
+@options_of(Where)
+@json_option
+def compare(data: str, formula: str | None, as_json: bool, **options: Any) -> None:
+    """Put MCQR's slopes beside coordinate-wise CQR, spatial quantile regression and least squares."""
+    with progress_display() as progress:
+        result = mcqr_dist.compare(data, formula, progress=progress, **given(options))
+    finish(result, as_json)
+
+
+@click.command()
 @click.argument("table")
 @click.argument("out", metavar="OUT.zarr")
 @click.option("--formula", metavar="F", required=True, help='The model, such as "y1 + y2 ~ x + C(g)".')

@@ -7,7 +7,7 @@ import click
 
 from mcqr_dist import InputError, MCQRError
 from mcqr_dist.text import printable
-from mcqr_dist_cli import classifying, clusters, fitting, inferring
+from mcqr_dist_cli import classifying, clusters, fitting, inferring, using
 from mcqr_dist_cli.shared import show_warnings_plainly
 
 
@@ -30,14 +30,9 @@ def main() -> None:
     """Robust regression with several responses, on data of any size."""
 
 
-for command in (
-    fitting.fit,
-    fitting.convert,
-    fitting.simulate,
-    inferring.bootstrap,
-    inferring.merge,
-    inferring.test,
-    clusters.cluster,
-    classifying.classify,
-):
-    main.add_command(command)
+for module in (fitting, inferring, using):
+    for command in vars(module).values():
+        if isinstance(command, click.Command):
+            main.add_command(command)
+main.add_command(clusters.cluster)
+main.add_command(classifying.classify)

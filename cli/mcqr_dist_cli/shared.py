@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 import mcqr_dist
-from mcqr_dist.files import output_path
+from mcqr_dist.files import json_text, output_path
 from mcqr_dist.options import INTERVALS
 from mcqr_dist.text import printable
 
@@ -66,8 +66,8 @@ def echo_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=1, allow_nan=False))
 
 
-def finish(result: "mcqr_dist.Fit", as_json: bool) -> None:
-    click.echo(result.to_json().rstrip() if as_json else result.summary())
+def finish(result: "mcqr_dist.Fit | mcqr_dist.Comparison", as_json: bool) -> None:
+    click.echo(json_text(result.to_dict()) if as_json else result.summary())
     if not result.converged:
         raise SystemExit(NOT_CONVERGED)
 

@@ -62,10 +62,12 @@ def bootstrap(
                 f"{replicates:,} replicates of this model pass the limit of {MAX_DRAWN_VALUES:,} drawn values."
             )
         fitted = describe(dataset, model)
-        if earlier is not None and earlier.data != fitted["data"]:
+        if earlier is not None and earlier.digest != fitted["digest"]:
             raise InputError(f"The fit given as --from was made from other data than {dataset.source.name}.")
         kind = kind or ("refit" if dataset.moments().n_rows <= REFIT_ROWS else "multiplier")
-        checkpoint = dataset.journal and Checkpoint(dataset.journal.folder, identity(fitted, kind, seed))
+        checkpoint = (
+            None if dataset.journal is None else Checkpoint(dataset.journal.folder, identity(fitted, kind, seed))
+        )
         finished = {} if checkpoint is None else checkpoint.read()
         if kind == "multiplier" and earlier is not None and earlier.replicates is None:
             base = earlier.with_intervals(model.level, "normal")

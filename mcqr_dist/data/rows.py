@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
-from mcqr_dist.errors import InputError
+from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.options import require_shape
 from mcqr_dist.randomness import mix
 
@@ -139,7 +139,7 @@ def hash_labels(*columns: tuple[Integers, list[str]]) -> Floats:
 def too_few_rows(n_rows: int, p: int, n_dropped: int, reasons: Counter[tuple[str, str]]) -> InputError:
     causes = ", ".join(f"{column} is {reason} in {n:,}" for (column, reason), n in reasons.most_common(3))
     detail = f" after leaving out {n_dropped:,} ({causes})" if n_dropped else ""
-    return InputError(
+    return RankError(
         f"Too few rows: {n_rows:,} are usable{detail}, but {p:,} covariates and an intercept need at least {p + 2:,}."
     )
 

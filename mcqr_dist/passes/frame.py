@@ -21,9 +21,13 @@ class Frame(NamedTuple):
     whitener: Floats  # (d, d)
 
     def colour(self) -> Floats:
-        """The whitener's inverse, accurate however different the responses' units are."""
-        units = np.abs(self.whitener).max(axis=0)
-        return np.linalg.inv(self.whitener / units) / units[:, None]
+        return colour_of(self.whitener)
+
+
+def colour_of(whitener: Floats) -> Floats:
+    """A whitener's inverse, accurate however different the responses' units are."""
+    units = np.abs(whitener).max(axis=0)
+    return np.linalg.inv(whitener / units) / units[:, None]
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class PriceSums(NamedTuple):
     slack: float  # the coupling's duality gap
     gain: float  # the coupling's mean of u·r, with far residuals at their true size
     moment: Floats  # (k, p): UᵀπZ
+    variance: float  # of the rows' reference points, which a wide band draws towards the centre
     mass: Floats  # (m,)
     curvature: shared.Curvature
 
@@ -74,7 +75,8 @@ class PriceQuery:
         weighted = tally.matched * rows.weights
         curvature = shared.curvature(coupling, rows.weights / bands, rows.z, self.term.points, self.effort)
         gain = float(np.vdot(weighted, residuals)) + clipped_gain(weighted, rows, self.term)
-        return PriceSums(tally.value, tally.slack, gain, weighted @ rows.z.T, tally.mass, curvature)
+        variance = float(np.vdot(weighted, tally.matched)) / len(weighted)
+        return PriceSums(tally.value, tally.slack, gain, weighted @ rows.z.T, variance, tally.mass, curvature)
 
 
 def clipped_gain(weighted: Floats, rows: Residuals, term: Term) -> float:

@@ -52,6 +52,9 @@ class Sweeps(Generic[T]):
     def __init__(self, rows: T | Partitions[T], journal: "Journal | None" = None) -> None:
         self.rows, self.journal = rows, journal
 
+    def map(self, function: Callable[[T], T]) -> "Sweeps[T]":
+        return Sweeps(self.rows.map(function) if isinstance(self.rows, Partitions) else function(self.rows))
+
     def totals(self, *queries: Query) -> list[Any]:
         return self._total(Several(queries))
 

@@ -54,12 +54,15 @@ def own_reference(options: Options, d: int) -> Floats | None:
     return np.array(points, float)
 
 
-def make_terms(options: Options, steps: Floats, degenerate: bool) -> list[Term]:
-    """Split the whitened responses into terms. Column a of `steps` (d, d) is one rounding step of response a."""
+def make_terms(options: Options, steps: Floats, separate: bool) -> list[Term]:
+    """Split the whitened responses into terms. Column a of `steps` (d, d) is one rounding step of response a.
+
+    `separate` makes a term of each response, unless the options ask for a coupling.
+    """
     d = len(steps)
     own = own_reference(options, d)
     joint = own is not None or options.coupling == "joint" or d <= (MAX_JOINT if options.coupling == "auto" else 2)
-    width = 1 if degenerate and own is None and options.coupling == "auto" else d if joint else 2
+    width = 1 if separate and own is None and options.coupling == "auto" else d if joint else 2
     edges = [*range(0, d, width), d]
     terms = []
     for start, stop in zip(edges, edges[1:], strict=False):
@@ -78,4 +81,4 @@ def _named_reference(options: Options, dim: int, joint: bool, step: float) -> Fl
     size = options.reference_size or size
     if size < 2 * dim:
         raise InputError(f"A reference for {dim} responses needs at least {2 * dim} points, not {size}.")
-    return make_reference(options.reference or ("gaussian" if joint else "spherical"), size, dim, options.seed)
+    return make_reference(options.reference or ("gaussian" if joint else "ball"), size, dim, options.seed)

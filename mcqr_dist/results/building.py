@@ -13,6 +13,7 @@ from mcqr_dist.inference.intervals import normal_interval
 from mcqr_dist.inference.sandwich import Sandwich
 from mcqr_dist.options import Options, column_list
 from mcqr_dist.passes.dataset import Dataset
+from mcqr_dist.passes.regions import Region
 from mcqr_dist.results.fit import Fit
 from mcqr_dist.results.uncertainty import uncertainty_fields
 from mcqr_dist.solver.solve import Solved
@@ -63,7 +64,8 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
             "interval": "normal",
         },
         least_squares=np.column_stack([moments.y_mean - linear @ moments.x_mean, linear]),
-        transport=plain(_transport(solved)),
+        transport=plain(_region(solved).to_dict()),
+        design=plain({"mean": solved.basis.mean, "whitener": solved.basis.whitener}),
         history=[{"stage": step.stage, "moment_residual": step.moment} for step in solved.stages.history],
         **describe(dataset, options),
         versions=dict(_versions()),
@@ -76,7 +78,7 @@ def describe(dataset: Dataset, options: Options) -> dict[str, Any]:
     return {
         "options": plain(saved_options(options) | {"weights": origin.weights, "groups": origin.groups}),
         "encoding": origin.encoding,
-        "data": {"digest": f"{dataset.moments().digest:016x}"},
+        "digest": f"{dataset.moments().digest:016x}",
     }
 
 
@@ -92,19 +94,17 @@ def _in_loss_units(solved: Solved, options: Options) -> tuple[float, float]:
     return float(loss), float(gap)
 
 
-def _transport(solved: Solved) -> dict[str, Any]:
-    """Prices are restated for residuals that are measured from the intercept."""
-    return {
-        "whitener": solved.standard.frame.whitener,
-        "terms": [
-            {
-                "start": term.columns.start,
-                "points": term.points,
-                "prices": solution.prices - term.points @ solved.centre[term.columns],
-            }
-            for term, solution in zip(solved.terms, solved.solutions, strict=True)
-        ],
-    }
+def _region(solved: Solved) -> Region:
+    """Calibrate on the sample's residuals, enlarged to what they would be had each row been left out."""
+    sample = solved.sample
+    white = (sample.y - solved.centre[:, None] - solved.slopes @ sample.z) * (
+        1 + np.minimum((1 + sample.squares) / solved.n, 1)
+    )
+    terms = [
+        (term.points, solution.prices - term.points @ solved.centre[term.columns])
+        for term, solution in zip(solved.terms, solved.solutions, strict=True)
+    ]
+    return Region.fit(solved.standard.frame.whitener, white, sample.weights, terms)
 
 
 def saved_options(options: Options) -> dict[str, Any]:

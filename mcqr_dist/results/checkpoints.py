@@ -17,7 +17,7 @@ CHECKPOINT_VERSION = 1
 def identity(fit: dict[str, Any], kind: str, seed: int) -> dict[str, Any]:
     """What two runs must share for their replicates to belong together, from the fields of their fits."""
     options = {name: value for name, value in fit["options"].items() if name not in ("level", "allow_missing_chunks")}
-    model = {"formula": fit["encoding"] and fit["encoding"]["formula"], "data": fit["data"]["digest"]}
+    model = {"formula": fit["encoding"] and fit["encoding"]["formula"], "data": fit["digest"]}
     return options | model | {"kind": kind, "bootstrap seed": int(seed)}
 
 

@@ -1,6 +1,5 @@
 """The saved fit: its fields, and plain JSON in both directions."""
 
-import json
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.files import PathLike, plain, read_json, write_text
+from mcqr_dist.files import PathLike, json_text, plain, read_json, write_text
 
 FORMAT_VERSION = 1
 
@@ -50,7 +49,8 @@ class Record:
     encoding: dict[str, Any] | None
     history: list[dict[str, Any]]
     options: dict[str, Any]
-    data: dict[str, Any]
+    digest: str
+    design: dict[str, Any]
     versions: dict[str, str]
     replicates: int | None = None
     bootstrap: dict[str, Any] | None = None
@@ -72,8 +72,7 @@ class Record:
         return {item.name: plain(getattr(self, item.name)) for item in fields(self)}
 
     def to_json(self) -> str:
-        lines = (f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in self.to_dict().items())
-        return "{\n" + ",\n".join(lines) + "\n}\n"
+        return json_text(self.to_dict()) + "\n"
 
     def save(self, path: PathLike) -> None:
         """Write the fit as JSON. The file appears whole or not at all."""

@@ -1,10 +1,17 @@
-"""A fit as a table of text."""
+"""A fit as a table of text, in each format. Names stay text in all of them."""
+
+import csv
+import html
+import io
+import re
 
 import numpy as np
 from scipy.special import stdtr
 
+from mcqr_dist.errors import InputError
+from mcqr_dist.options import FORMATS
 from mcqr_dist.results.record import Record
-from mcqr_dist.text import aligned, printable, rows_used
+from mcqr_dist.text import aligned, inert, printable, rows_used
 
 INTERCEPT = "(intercept)"
 
@@ -29,8 +36,14 @@ def columns(fit: Record) -> dict[str, list]:
     return labels | {name: values.tolist() for name, values in numbers.items()}
 
 
+def shown(error: float, *values: float) -> list[str]:
+    """Values to the digits that their standard error warrants."""
+    places = 2 - int(np.floor(np.log10(error))) if 0 < error < np.inf else 99
+    return [f"{value:.{max(places, 0)}f}" if places <= 8 and abs(value) < 1e12 else f"{value:.6g}" for value in values]
+
+
 def cells(fit: Record) -> list[list[str]]:
-    """The header and the rows, with each estimate shown to the digits that its standard error warrants."""
+    """The header and the rows."""
     percent = f"{100 * fit.level:g}%"
     rows = [
         [
@@ -45,12 +58,8 @@ def cells(fit: Record) -> list[list[str]]:
         ]
     ]
     for response, term, estimate, error, lower, upper, p, linear in zip(*columns(fit).values(), strict=True):
-        places = 2 - int(np.floor(np.log10(error))) if 0 < error < np.inf else 99
-        shown = [
-            f"{value:.{max(places, 0)}f}" if places <= 8 and abs(value) < 1e12 else f"{value:.6g}"
-            for value in (estimate, error, lower, upper, linear)
-        ]
-        rows.append([response, term, *shown[:4], "<0.001" if p < 0.001 else f"{p:.3f}", shown[4]])
+        *figures, beside = shown(error, estimate, error, lower, upper, linear)
+        rows.append([response, term, *figures, "<0.001" if p < 0.001 else f"{p:.3f}", beside])
     return rows
 
 
@@ -69,5 +78,40 @@ def facts(fit: Record) -> list[str]:
     ]
 
 
-def as_text(fit: Record) -> str:
-    return aligned(cells(fit), 2) + "\n\n" + "\n".join(map(printable, facts(fit)))
+def render(fit: Record, style: str) -> str:
+    match style:
+        case "table":
+            return aligned(cells(fit), 2) + "\n\n" + "\n".join(map(printable, facts(fit)))
+        case "csv":
+            table, text = columns(fit), io.StringIO()
+            rows = (
+                [inert(cell) if isinstance(cell, str) else cell for cell in row]
+                for row in zip(*table.values(), strict=True)
+            )
+            csv.writer(text, lineterminator="\n").writerows([list(table), *rows])
+            return text.getvalue().rstrip("\n")
+        case "markdown":
+            head, *body = ("| " + " | ".join(map(_markdown, row)) + " |" for row in cells(fit))
+            return "\n".join(
+                [head, "|:--|:--" + "|--:" * 6 + "|", *body, "", *(f"- {_markdown(line)}" for line in facts(fit))]
+            )
+        case "latex":
+            # The braces keep a row that starts with [ or * from being read as an argument of the line break above.
+            head, *body = (
+                " & ".join(f"{{{_latex(c)}}}" if j == 0 else _latex(c) for j, c in enumerate(row)) + r" \\"
+                for row in cells(fit)
+            )
+            lines = [r"\begin{tabular}{llrrrrrr}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
+            return "\n".join([*lines, *(f"% {printable(line)}" for line in facts(fit))])
+    raise InputError(f"format must be one of {', '.join(FORMATS)}, not {style!r}.")
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]|~$])", r"\\\1", html.escape(printable(text), quote=False))
+
+
+def _latex(text: str) -> str:
+    words = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
+    return "".join(
+        rf"\text{words[c]}{{}}" if c in words else f"\\{c}" if c in "&%$#_{}" else c for c in printable(text)
+    )

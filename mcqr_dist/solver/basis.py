@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
-from mcqr_dist.errors import InputError
+from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.passes.design import Basis, Moments
 
 _COLLINEAR = 1e-12  # the share of a covariate's variance that the earlier ones must leave unexplained
@@ -16,7 +16,7 @@ def make_basis(moments: Moments, covariates: list[str]) -> Basis:
         raise InputError(f"The values of {', '.join(huge)} are too large to square. Rescale, or look for a sentinel.")
     flat = spread <= 4 * np.finfo(float).eps * np.abs(moments.x_mean)
     if constant := [name for name, is_flat in zip(covariates, flat, strict=True) if is_flat]:
-        raise InputError(
+        raise RankError(
             f"Constant covariates: {', '.join(constant)}. The intercept is always fitted, so leave them out."
         )
     correlation = moments.x_scatter / moments.weight / np.outer(spread, spread)
@@ -26,7 +26,7 @@ def make_basis(moments: Moments, covariates: list[str]) -> Basis:
         last = weak[0] if len(weak) else failed - 1
         mixture = np.abs(np.linalg.solve(correlation[:last, :last], correlation[:last, last]))
         others = ", ".join(covariates[j] for j in np.flatnonzero(mixture > 1e-5 * mixture.max()))
-        raise InputError(
+        raise RankError(
             f"Collinear covariates: {covariates[last]} is a linear function of {others} and the intercept. "
             "Leave one of them out."
         )

@@ -39,9 +39,9 @@ class Yardstick:
         points = self.term.points
         return np.linalg.inv(np.linalg.cholesky(points.T @ points / len(points)))
 
-    def moment(self, moment: Floats) -> float:
+    def moment(self, moment: Floats, variance: float = 1.0) -> float:
         """The Frobenius norm of UᵀπZ (k, p) in standard errors, which bounds that of any one coefficient."""
-        return float(np.sqrt(self.n) * np.linalg.norm(self._whitener @ moment))
+        return float(np.sqrt(self.n / max(variance, 1e-14)) * np.linalg.norm(self._whitener @ moment))
 
     def marginal(self, mass: Floats) -> float:
         return float(np.abs(mass - 1 / len(mass)).max())

@@ -77,7 +77,7 @@ def _newton(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, wa
         return Local(point, sums.value + total * prices.mean(), gradient, hessian, sums)
 
     def done(here: Local) -> bool:
-        watch(residual := yardstick.moment(here.sums.moment))
+        watch(residual := yardstick.moment(here.sums.moment, here.sums.variance))
         return max(residual, yardstick.imbalance(here.sums.mass / here.sums.mass.sum())) <= yardstick.tol
 
     point = np.concatenate([start.solution.slopes.ravel(), start.solution.prices])
@@ -85,7 +85,9 @@ def _newton(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, wa
     sums, prices = end.sums, end.point[size:]
     # The unsmoothed dual objective: an upper bound on the loss at these slopes, whatever the prices.
     loss = sums.gain + sums.slack + float(end.gradient[size:] @ prices)
-    certificate = Certificate(yardstick.moment(sums.moment), yardstick.marginal(sums.mass), max(sums.slack, 0.0))
+    certificate = Certificate(
+        yardstick.moment(sums.moment, sums.variance), yardstick.marginal(sums.mass), max(sums.slack, 0.0)
+    )
     solution = Solution(end.point[:size].reshape(shape), prices, loss, certificate, converged)
     return Smooth(solution, band, yardstick.tol, end.hessian, metric)
 

@@ -80,7 +80,7 @@ def solve(dataset: Dataset, options: Options) -> Solved:
 
     dataset.report(Progress("standardising"))
     sample, standard, linear, n_distinct = _survey(dataset, basis, moments, n, options)
-    terms = make_terms(options, standard.steps, standard.degenerate)
+    terms = make_terms(options, standard.steps, standard.separate)
     blocks = None
     if options.method == "blocks":
         _require_block_size(min(options.block_size, n_rows), terms)
@@ -90,13 +90,7 @@ def solve(dataset: Dataset, options: Options) -> Solved:
         blocks = Sweeps(residuals.totals(_whole)[0])
 
     stages = Stages(dataset.report)
-    starts = climb(sample, n_rows, terms, options.seed, stages)
-    yardsticks = [Yardstick(term, n, options.tol / np.sqrt(len(terms))) for term in terms]
-    wide = stages.run(PRICES, residuals, partial(_widely, options, n_distinct, blocks is None), yardsticks, starts)
-    if blocks is None:
-        solutions = stages.run(PRICES, residuals, partial(_narrowly, options), yardsticks, wide)
-    else:
-        solutions = stages.run(BLOCKS, blocks, partial(_exactly, options), yardsticks, wide)
+    wide, solutions = descend(sample, residuals, blocks, terms, n_rows, n, n_distinct, options, stages)
 
     dataset.report(Progress("intercept"))
     slopes = np.vstack([solution.slopes for solution in solutions])
@@ -122,6 +116,26 @@ def solve(dataset: Dataset, options: Options) -> Solved:
         converged=bool(centred and near and all(solution.converged for solution in solutions)),
         stages=stages,
     )
+
+
+def descend(
+    sample: Residuals,
+    residuals: Sweeps[Residuals],
+    blocks: Sweeps[Residuals] | None,
+    terms: list[Term],
+    n_rows: int,
+    n: float,
+    n_distinct: float,
+    options: Options,
+    stages: Stages,
+) -> tuple[list[Smooth], list[Solution]]:
+    """Minimise each term: on samples, on all rows under a wide band, and then on `blocks` or under a narrow one."""
+    starts = climb(sample, n_rows, terms, options.seed, stages)
+    yardsticks = [Yardstick(term, n, options.tol / np.sqrt(len(terms))) for term in terms]
+    wide = stages.run(PRICES, residuals, partial(_widely, options, n_distinct, blocks is None), yardsticks, starts)
+    if blocks is None:
+        return wide, stages.run(PRICES, residuals, partial(_narrowly, options), yardsticks, wide)
+    return wide, stages.run(BLOCKS, blocks, partial(_exactly, options), yardsticks, wide)
 
 
 def _survey(

@@ -39,7 +39,7 @@ class Grain(NamedTuple):
 class Standard(NamedTuple):
     frame: Frame
     grain: Grain
-    degenerate: bool = False  # some response is coarse or has no noise, so it must not be mixed with the others
+    separate: bool = False  # some response is coarse or has no noise, so it must not be mixed with the others
 
     @property
     def noiseless(self) -> bool:
@@ -64,8 +64,8 @@ def standardise(sample: Columns, everything: Sweeps[Columns], n_rows: int, n: fl
     frame = Frame(grain.median, np.zeros((d, p)), np.diag(1 / grain.spread))
     # Scaling each response alone comes first: it shows the shape which rows are far, and is all that few rows support.
     frame = pilot.iterate(frame, 0.01)
-    degenerate = bool(np.any(np.diag(frame.whitener) * np.maximum(20 * grain.tiny_scale, grain.step) > COARSE_STEP))
-    if whiten and not degenerate and n >= 5 * (p + 1 + d):
+    separate = bool(np.any(np.diag(frame.whitener) * np.maximum(20 * grain.tiny_scale, grain.step) > COARSE_STEP))
+    if whiten and not separate and n >= 5 * (p + 1 + d):
         joint = replace(pilot, separately=False)
         shaped = joint.iterate(frame, 0.01)
         # Correlation stretches no axis beyond √d. More means that a near-majority of outliers has broken the shape.
@@ -75,7 +75,7 @@ def standardise(sample: Columns, everything: Sweeps[Columns], n_rows: int, n: fl
     if not whiten:
         scale = np.linalg.norm(frame.colour(), 2)
         return Standard(frame._replace(whitener=np.eye(d) / scale), grain._replace(step=np.zeros(d)))
-    return Standard(frame, grain, degenerate)
+    return Standard(frame, grain, separate)
 
 
 def _grain(values: Floats, rows: Columns) -> tuple[float, float, float, float]:

@@ -14,6 +14,7 @@ def make_reference(kind: str, size: int, dim: int, seed: int) -> Floats:
 
     `iid-gaussian` is the paper's random sample. The others are deterministic, whitened and mirrored
     (u with -u): without the mirror, symmetric heteroskedastic noise would bias the slopes.
+    `spherical` has a uniform radius, and `ball` is uniform in the ball.
     """
     if kind == "iid-gaussian":
         points = np.random.default_rng(seed).standard_normal((size, dim))
@@ -43,7 +44,11 @@ def _half_cube(count: int, dim: int) -> Floats:
 def _half_ball(kind: str, count: int, dim: int) -> Floats:
     """One point from each of `count` shells of equal mass."""
     levels = (np.arange(count) + 0.5) / count
-    radii = np.sqrt(2 * gammaincinv(dim / 2, levels)) if kind == "gaussian" else levels
+    radii = (
+        np.sqrt(2 * gammaincinv(dim / 2, levels))
+        if kind == "gaussian"
+        else levels ** (1 / dim if kind == "ball" else 1)
+    )
     if dim == 1:
         return radii[:, None]
     if dim == 2:

@@ -55,6 +55,13 @@ class Encoding:
     responses: list[int]  # positions in `variables`
     covariates: list[Covariate]
 
+    @classmethod
+    def of_columns(cls, responses: list[str], covariates: list[str]) -> "Encoding":
+        """Take each response and covariate from the numeric column of that name."""
+        variables = [Variable(name, "numbers") for name in responses + covariates]
+        made = [Covariate(name, name, [(at, None)]) for at, name in enumerate(covariates, len(responses))]
+        return cls("", variables, list(range(len(responses))), made)
+
     @property
     def response_names(self) -> list[str]:
         return [self.variables[at].text for at in self.responses]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from mcqr_dist.data.tables.cells import Cells
+from mcqr_dist.data.tables.cells import Cells, Labels
 from mcqr_dist.data.tables.table import Table
 from mcqr_dist.progress import Listener, Progress
 
@@ -21,6 +21,13 @@ class Batch:
     start: int
     size: int
     values: dict[Use, Any]
+
+    def row(self, at: int) -> dict[str, Any]:
+        """One row's values, by column."""
+        return {
+            column: [*values.names, None][values.codes[at]] if isinstance(values, Labels) else float(values[at])
+            for (column, _), values in self.values.items()
+        }
 
 
 def scan(table: Table, uses: list[Use]) -> Iterator[Batch]:

@@ -1,0 +1,75 @@
+"""The commands that use a saved fit."""
+
+from typing import Any
+
+import click
+
+import mcqr_dist
+from mcqr_dist.options import FORMATS, Options
+from mcqr_dist.text import aligned, outlier_cells, printable
+from mcqr_dist_cli.display import progress_display
+from mcqr_dist_cli.shared import check_out, echo_json, interval_option, json_option, options_of
+
+reading_options = options_of(Options, "allow_missing_chunks")
+
+
+def _load(path: str) -> "mcqr_dist.Fit":
+    fit = mcqr_dist.load(path)
+    if not fit.converged:
+        click.echo(printable(f"Warning: {path} did not converge, so do not rely on it."), err=True)
+    return fit
+
+
+@click.command()
+@click.argument("fit")
+@click.option("--format", "style", type=click.Choice(FORMATS), default="table", show_default=True)
+@click.option("--level", type=float, help="Another confidence level.")
+@interval_option
+def summary(fit: str, style: str, level: float | None, interval: str | None) -> None:
+    """Print a saved fit's coefficients, beside least squares."""
+    result = _load(fit)
+    click.echo(
+        (result if level is None and interval is None else result.with_intervals(level, interval)).summary(style)
+    )
+
+
+@click.command()
+@click.argument("fit")
+@click.argument("data")
+@click.option("--out", required=True, metavar="FILE", help="A .csv, .parquet or .zarr path.")
+@reading_options
+def predict(fit: str, data: str, out: str, **reading: Any) -> None:
+    """Write predictions for DATA, with residuals and ranks if it holds the responses."""
+    check_out(out, fit, data)
+    with progress_display() as progress:
+        rows = _load(fit).write_predictions(data, out, progress=progress, **reading)
+    click.echo(printable(f"Wrote {rows:,} rows to {out}."))
+
+
+@click.command()
+@click.argument("fit")
+@click.argument("data")
+@click.option("--top", default=10, show_default=True, metavar="K")
+@reading_options
+@json_option
+def outliers(fit: str, data: str, top: int, as_json: bool, **reading: Any) -> None:
+    """List the rows of DATA that the fit explains worst. Rows count from 0."""
+    with progress_display() as progress:
+        worst = _load(fit).outliers(data, top, progress=progress, **reading)
+    if as_json:
+        echo_json(worst)
+    else:
+        click.echo(aligned(outlier_cells(worst), 2))
+
+
+@click.command()
+@click.argument("fit")
+@click.argument("data")
+@click.option("--out", required=True, metavar="FILE.html")
+@reading_options
+def report(fit: str, data: str, out: str, **reading: Any) -> None:
+    """Write a self-contained HTML page about the fit on DATA."""
+    check_out(out, fit, data)
+    with progress_display() as progress:
+        _load(fit).report(data, out, progress=progress, **reading)
+    click.echo(printable(f"Wrote {out}."))

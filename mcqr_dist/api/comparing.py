@@ -1,0 +1,46 @@
+"""`compare`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mcqr_dist.api.fitting import announced, fit_dataset, opened
+from mcqr_dist.errors import InputError
+from mcqr_dist.options import Options, require_between, split_where
+from mcqr_dist.progress import Listener, silent
+from mcqr_dist.results.comparison import Comparison
+from mcqr_dist.solver.rivals import coordinatewise_cqr, spatial_quantile
+from mcqr_dist.solver.stages import Stages
+
+
+def compare(
+    data: Any,
+    formula: str | None = None,
+    *,
+    spatial_level: float = 0.0,
+    direction: Sequence[float] | None = None,
+    progress: Listener = silent,
+    **options: Any,
+) -> Comparison:
+    """Fit MCQR, coordinate-wise composite quantile regression, spatial quantile regression and least squares.
+
+    The spatial quantile lies `spatial_level` (0 for the median, below 1) out along `direction` (d,).
+    Everything else is as for `fit`.
+    """
+    require_between("spatial_level", spatial_level, 0, 0.999)
+    if (direction is None) != (spatial_level == 0):
+        raise InputError("A spatial quantile other than the median needs both a direction and a level above 0.")
+    where, rest = split_where(options)
+    model = Options.of(rest)
+    with opened(data, formula, model, where, progress) as dataset:
+        d = len(dataset.source.responses)
+        towards = np.ones(d) if direction is None else np.asarray(direction, float)
+        if towards.shape != (d,) or not 0 < np.linalg.norm(towards) < np.inf:
+            raise InputError(f"The direction needs {d} numbers, one for each response and not all zero.")
+        fit, solved = fit_dataset(dataset, model)
+        stages = Stages(dataset.report)
+        composite, first = coordinatewise_cqr(solved, model, stages)
+        spatial, second = spatial_quantile(solved, spatial_level * towards / np.linalg.norm(towards), model, stages)
+    rivals = {"coordinatewise_cqr": composite, "spatial_quantile": spatial, "least_squares": fit.least_squares[:, 1:]}
+    return Comparison(announced(fit), {"mcqr": fit.coef, **rivals}, fit.converged and first and second)

@@ -1,0 +1,76 @@
+"""A fitted model applied to data, one block at a time, in memory that does not grow with the rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.data.blocks import Block, Model, open_blocks
+from mcqr_dist.data.streams import Columns, ahead
+from mcqr_dist.execution.threads import single_blas_thread
+from mcqr_dist.files import PathLike
+from mcqr_dist.passes.regions import Region
+from mcqr_dist.progress import Listener, Progress
+
+R = TypeVar("R")
+
+
+class Applied:
+    """A block's predictions (d, n) and, if it has responses, its residuals and ranks."""
+
+    def __init__(self, block: Block, estimates: Floats, region: Region) -> None:
+        self.block, self.region = block, region
+        with np.errstate(over="ignore", invalid="ignore"):
+            self.predictions = estimates[:, 1:] @ block.x.T + estimates[:, :1]
+        self.predictions[~np.isfinite(self.predictions)] = np.nan
+
+    @cached_property
+    def residuals(self) -> Floats:
+        assert self.block.y is not None
+        return np.subtract(self.block.y.T, self.predictions, order="C")
+
+    @cached_property
+    def measures(self) -> tuple[Floats, Floats]:
+        """The norm of each residual's image, and its whitened length."""
+        return self.region.measure(self.residuals)
+
+
+@dataclass(frozen=True)
+class Application:
+    data: Any
+    model: Model
+    estimates: Floats
+    region: Region
+    allow_missing_chunks: bool
+    listener: Listener
+
+    def map(self, function: Callable[[Applied], R], responses: bool | None) -> Iterator[R]:
+        """`function` of each block, in order. `responses` is as for `open_blocks`."""
+
+        def work(load: Callable[[], Block]) -> tuple[R, int]:
+            block = load()
+            return function(Applied(block, self.estimates, self.region)), len(block.index)
+
+        done = 0
+        with single_blas_thread():
+            for result, rows in ahead(work, open_blocks(self.data, self.model, responses, self.allow_missing_chunks)):
+                self.listener(Progress("applying the fit", done := done + rows, unit="row"))
+                yield result
+
+    def write(self, out: PathLike) -> int:
+        """Write row numbers, predictions and, if the data has responses, residuals and ranks."""
+        from mcqr_dist.data.outputs import write_table
+
+        def columns(applied: Applied) -> Columns:
+            def named(suffix: str, values: Floats) -> Columns:
+                return {f"{name}_{suffix}": row for name, row in zip(self.model.responses, values, strict=True)}
+
+            table = {"row": applied.block.index} | named("predicted", applied.predictions)
+            if applied.block.y is not None:
+                table |= named("residual", applied.residuals) | {"rank": self.region.rank(applied.measures[0])}
+            return table
+
+        return write_table(out, self.map(columns, None))

@@ -1,0 +1,34 @@
+"""The outline of a prediction region."""
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.passes.regions import Region
+
+_GRID = 160
+
+
+def contour(region: Region, level: float, pair: tuple[int, int]) -> list[Floats]:
+    """Closed curves (points, 2) around the residuals of two responses that are inside when the others are zero."""
+    from contourpy import contour_generator
+
+    limit, d = region.radius(level), len(region.whitener)
+    units = 1 / np.abs(region.whitener).max(axis=0)[list(pair)]
+
+    def radii(low: Floats, high: Floats, size: int) -> tuple[Floats, Floats, Floats]:
+        first, second = np.meshgrid(*np.linspace(low, high, size).T)
+        residuals = np.zeros((d, first.size))
+        residuals[list(pair)] = first.ravel(), second.ravel()
+        return first, second, region.measure(residuals)[0].reshape(first.shape)
+
+    low, high = -units / 4, units / 4
+    for _ in range(80):  # push out each side of the box that still cuts the region
+        inside = radii(low, high, _GRID // 2)[2] <= limit
+        cut_low = np.array([inside[:, :2].any(), inside[:2].any()])
+        cut_high = np.array([inside[:, -2:].any(), inside[-2:].any()])
+        if not (cut_low.any() or cut_high.any()):
+            break
+        low, high = low * (1 + 0.5 * cut_low), high * (1 + 0.5 * cut_high)
+    margin = (high - low) / 20
+    lines = contour_generator(*radii(low - margin, high + margin, _GRID), line_type="Separate").lines(limit)
+    return sorted(map(np.asarray, lines), key=len, reverse=True)

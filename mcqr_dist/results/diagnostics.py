@@ -1,0 +1,102 @@
+"""What one pass of a fit over data finds: its worst rows, and a sample to draw."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.errors import InputError
+from mcqr_dist.files import plain
+from mcqr_dist.passes.applying import Application, Applied
+from mcqr_dist.passes.frame import colour_of
+from mcqr_dist.randomness import uniform
+from mcqr_dist.results.record import Record
+
+LEVELS = (0.5, 0.9, 0.99)
+
+_FAR_RANK = 0.99  # ranks saturate, so rows beyond this one are ordered by distance
+_SAMPLE_ROWS = 3000
+_LEVERAGE_ROWS = 20
+
+Scored = list[tuple[float, dict[str, Any]]]
+
+
+def _largest(values: Floats, count: int) -> Any:
+    """The positions of the largest values, never of NaN."""
+    chosen = np.argpartition(-values, count)[:count] if count < len(values) else np.arange(len(values))
+    return chosen[~np.isnan(values[chosen])]
+
+
+def _worst(fit: Record, top: int, applied: Applied) -> Scored:
+    (radius, distance), region = applied.measures, applied.region
+    far = region.radius(_FAR_RANK)
+    badness = np.where(radius > far, far + distance, radius)
+    scales = np.hypot.reduce(colour_of(region.whitener), axis=1, initial=0.0)
+    return [
+        (
+            float(badness[at]),
+            {
+                "row": int(applied.block.index[at]),
+                "rank": float(region.rank(radius[at])),
+                "distance": float(distance[at]),
+                "response": fit.responses[int(np.argmax(np.abs(applied.residuals[:, at]) / scales))],
+                "residuals": dict(zip(fit.responses, applied.residuals[:, at].tolist(), strict=True)),
+                "values": applied.block.values(at),
+            },
+        )
+        for at in _largest(badness, top)
+    ]
+
+
+def _merged(earlier: Scored, later: Scored, top: int) -> Scored:
+    return sorted(earlier + later, key=lambda item: (-item[0], item[1]["row"]))[:top]
+
+
+def find_outliers(fit: Record, application: Application, top: int) -> list[dict[str, Any]]:
+    worst: Scored = []
+    for found in application.map(lambda applied: _worst(fit, top, applied), True):
+        worst = _merged(worst, found, top)
+    return plain([row for _, row in worst])
+
+
+@dataclass(frozen=True)
+class Survey:
+    n_rows: int
+    inside: Floats  # the share of the rows within the region at each of LEVELS
+    outliers: list[dict[str, Any]]
+    index: Floats  # of a random sample of the rows and those of highest leverage
+    leverage: Floats
+    distance: Floats
+    residuals: Floats  # (d, rows)
+    random: Any  # marks the random sample
+
+
+def survey(fit: Record, application: Application, top: int) -> Survey:
+    mean, whitener = np.array(fit.design["mean"], float), np.array(fit.design["whitener"], float)
+    radii = [application.region.radius(level) for level in LEVELS]
+
+    def keep(keys: Floats, leverage: Floats) -> Any:
+        return np.union1d(_largest(keys, _SAMPLE_ROWS), _largest(leverage, _LEVERAGE_ROWS))
+
+    def look(applied: Applied) -> tuple[Scored, Floats, Floats]:
+        (radius, distance), index = applied.measures, applied.block.index
+        with np.errstate(over="ignore", invalid="ignore"):
+            z = whitener @ np.subtract(applied.block.x.T, mean[:, None], order="C")
+            keys, leverage = uniform(index) + 0 * radius, (1 + np.einsum("ij,ij->j", z, z)) / fit.n_rows + 0 * radius
+        at = keep(keys, leverage)
+        drawn = np.vstack([keys[at], leverage[at], index[at], distance[at], applied.residuals[:, at]])
+        return _worst(fit, top, applied), np.array([np.sum(radius <= limit) for limit in (*radii, np.inf)]), drawn
+
+    worst: Scored = []
+    counts, sample = np.zeros(len(LEVELS) + 1), np.empty((4 + len(fit.responses), 0))
+    for found, inside, drawn in application.map(look, True):
+        worst, counts, sample = _merged(worst, found, top), counts + inside, np.hstack([sample, drawn])
+        sample = sample[:, keep(sample[0], sample[1])]
+    if counts[-1] == 0:
+        raise InputError("The data has no complete row.")
+    random = _largest(sample[0], _SAMPLE_ROWS)
+    outliers = plain([row for _, row in worst])
+    return Survey(
+        int(counts[-1]), counts[:-1] / counts[-1], outliers, sample[2], sample[1], sample[3], sample[4:], random
+    )

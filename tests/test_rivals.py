@@ -1,0 +1,73 @@
+import json
+
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.optimize import linprog, minimize
+
+import mcqr_dist
+from tests.support import apart, draw, run, write_store
+
+
+def composite_quantile_lp(x, y):
+    """Equation 2 of the paper, at 19 levels."""
+    levels, (n, p) = np.arange(1, 20) / 20, x.shape
+    design = sparse.hstack([np.tile(x, (19, 1)), sparse.kron(sparse.eye(19), np.ones((n, 1)))])
+    dual = linprog(
+        -np.tile(y, 19), A_eq=design.T, b_eq=np.zeros(p + 19), bounds=np.repeat(np.c_[levels - 1, levels], n, axis=0)
+    )
+    return -dual.eqlin.marginals[:p]
+
+
+@pytest.mark.parametrize("noise", ["t2", "pareto", "gaussian-mix"])
+def test_the_rivals_match_independent_solvers(noise):
+    x, y, _ = draw(201, noise=noise)
+    design, tilt = np.c_[np.ones(201), x + 3], 0.6 * np.array([0.6, -0.8])
+    found = mcqr_dist.compare((x + 3, y), spatial_level=0.6, direction=[3, -4], tol=0.001)
+
+    def spatial_loss(flat):
+        residuals = y - design @ flat.reshape(4, 2)
+        lengths = np.linalg.norm(residuals, axis=1, keepdims=True)
+        return np.sum(lengths) + np.sum(residuals @ tilt), -(design.T @ (residuals / lengths + tilt)).ravel()
+
+    linear = np.linalg.lstsq(design, y)[0]
+    expected = {
+        "least_squares": linear[1:].T,
+        "spatial_quantile": minimize(spatial_loss, linear.ravel(), jac=True, tol=1e-12).x.reshape(4, 2)[1:].T,
+        "coordinatewise_cqr": [composite_quantile_lp(x, column) for column in y.T],
+    }
+    assert found.converged
+    for name, coef in expected.items():
+        assert np.max(np.abs(found.coef[name] - coef) / found.fit.std_error) < 0.01, name
+
+
+def test_compare_runs_on_partitions(tmp_path, client):
+    x, y, coef = draw(70_000, noise="gaussian")
+    store = write_store(tmp_path / "d.zarr", x, y, 10_000)
+    printed = json.loads(run("compare", store, "--json").stdout)
+    assert printed == mcqr_dist.compare(store, client=client).to_dict()
+    assert all(
+        np.max(np.abs(np.subtract(found, coef)) / printed["std_error"]) < 4 for found in printed["coef"].values()
+    )
+
+
+@pytest.mark.parametrize(
+    ("d", "coupling", "widths"), [(4, "auto", [4]), (5, "auto", [2, 2, 1]), (4, "pairs", [2, 2]), (6, "joint", [6])]
+)
+def test_many_responses_are_matched_in_pairs(d, coupling, widths):
+    x, y, coef = draw(3000, d=d, noise="gaussian")
+    boot = mcqr_dist.bootstrap((x, y), coupling=coupling, replicates=40)
+    assert [len(term["points"][0]) for term in boot.transport["terms"]] == widths
+    assert boot.converged
+    assert apart(boot, coef) < 4
+    assert np.mean(boot.std_error / mcqr_dist.fit((x, y), coupling=coupling).std_error) == pytest.approx(1, abs=0.12)
+
+
+def test_pairs_stay_efficient_where_one_matching_does_not():
+    x, y, _ = draw(20_000, d=16, noise="gaussian")
+    linear = np.diag(np.linalg.inv(np.cov(x.T))) / len(x)
+    pairs, joint = (
+        np.mean(linear / mcqr_dist.fit((x, y), coupling=c, tol=0.2).std_error ** 2) for c in ("auto", "joint")
+    )
+    assert pairs > 0.9
+    assert joint < 0.6
