@@ -1,8 +1,54 @@
 """The `classify` commands."""
 
+from typing import Any
+
 import click
+
+import mcqr_dist
+from mcqr_dist.minimax.options import ClassifierOptions
+from mcqr_dist.options import Where, split_where
+from mcqr_dist.text import printable
+from mcqr_dist_cli.display import progress_display
+from mcqr_dist_cli.shared import NOT_CONVERGED, check_out, given, json_option, options_of, out_option
 
 
 @click.group()
 def classify() -> None:
     """Fit and use the minimax risk classifier."""
+
+
+@classify.command()
+@click.argument("data")
+@click.option("--formula", metavar="F", help='The model for a table, such as "kind ~ x + C(g)".  [default: label ~ .]')
+@options_of(ClassifierOptions)
+@options_of(Where)
+@out_option
+@json_option
+def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
+    """Learn from DATA, a zarr group or a table, and print bounds on the error rate."""
+    check_out(out, data)
+    where, model = split_where(given(options))
+    classifier = mcqr_dist.MinimaxRiskClassifier(**model)
+    with progress_display() as progress:
+        classifier.fit(data, formula=formula, progress=progress, **vars(where))
+    if out is not None:
+        classifier.save(out)
+    click.echo(classifier.to_json().rstrip() if as_json else classifier.summary())
+    if not classifier.converged_:
+        raise SystemExit(NOT_CONVERGED)
+
+
+@classify.command()
+@click.argument("model")
+@click.argument("data")
+@click.option("--out", metavar="FILE", required=True, help="A .csv, .parquet or .zarr path.")
+@click.option("--randomized", is_flag=True, help="Draw each prediction from the probabilities.")
+@click.option("--seed", type=int, help="Seed for those draws, which it turns on.  [default: 0]")
+@options_of(ClassifierOptions, "allow_missing_chunks")
+def predict(model: str, data: str, out: str, randomized: bool, seed: int | None, allow_missing_chunks: bool) -> None:
+    """Write the most probable class of each row of DATA, and the probabilities, under a saved MODEL."""
+    check_out(out, model, data)
+    classifier = mcqr_dist.MinimaxRiskClassifier.load(model).set_params(allow_missing_chunks=allow_missing_chunks)
+    with progress_display() as progress:
+        rows = classifier.write_predictions(data, out, seed=(seed or 0) if randomized else seed, progress=progress)
+    click.echo(printable(f"Wrote {rows:,} predictions to {out}."))

@@ -1,0 +1,146 @@
+"""The features f(x), whose first is the constant 1. Φ(x, y) holds f(x) in the block of class y and zeros elsewhere.
+
+A row's *pattern* is all that the features can tell about it. Patterns expand to a sparse *design* g(x) with
+g = `steps`·f: for thresholds, g marks the one bin that each covariate falls in, where f marks every threshold above it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mcqr_dist.arrays import Floats
+
+Patterns = Any  # (columns, n): bins or standardised covariates
+
+
+@dataclass(frozen=True, eq=False)
+class Thresholds:
+    """1, and then [x_j ≤ t] for each covariate j and each of its thresholds t, in rising order."""
+
+    thresholds: list[Floats]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return np.cumsum([1, *map(len, self.thresholds)]).tolist()
+
+    @property
+    def size(self) -> int:
+        return self._starts[-1]
+
+    def patterns(self, x: Floats) -> Patterns:
+        """For each covariate with thresholds, the first feature that is 1, or `size` if none is."""
+        used = [j for j, cuts in enumerate(self.thresholds) if len(cuts)]
+        patterns = np.empty((len(used), len(x)), np.min_scalar_type(self.size))
+        for row, j in zip(patterns, used, strict=True):
+            positions = np.append(np.arange(self._starts[j], self._starts[j + 1]), self.size)
+            row[:] = positions[np.searchsorted(self.thresholds[j], x[:, j])]
+        return patterns
+
+    def design(self, patterns: Patterns) -> sparse.csr_array:
+        width, n = len(patterns) + 1, patterns.shape[1]
+        columns = np.zeros((n, width), np.int32)
+        columns[:, 1:] = patterns.T
+        marks = sparse.csr_array((np.ones(n * width), columns.ravel(), np.arange(n + 1) * width), (n, self.size + 1))
+        return marks[:, :-1]
+
+    @cached_property
+    def steps(self) -> sparse.csr_array:
+        follows = np.isin(np.arange(1, self.size), self._starts, invert=True).astype(float)
+        return sparse.csr_array(sparse.eye_array(self.size) - sparse.diags_array(follows, offsets=-1))
+
+    def totals(self, patterns: Patterns) -> Floats:
+        """The sum of f(x) over the rows."""
+        counts = np.bincount(patterns.ravel(), minlength=self.size + 1)[:-1]
+        counts[0] = patterns.shape[1]
+        return np.concatenate([np.cumsum(run) for run in np.split(counts, self._starts[:-1])]).astype(float)
+
+    def scores(self, patterns: Patterns, mu: Floats) -> Floats:
+        """Φ(x, y)ᵀμ (n, classes), for μ (classes, size)."""
+        runs = np.split(mu.T, self._starts[:-1])
+        table = np.vstack([*(np.cumsum(run[::-1], axis=0)[::-1] for run in runs), np.zeros(len(mu))])
+        scores = np.tile(table[0], (patterns.shape[1], 1))
+        for bins in patterns:
+            scores += table.take(bins, axis=0)
+        return scores
+
+    def spans(self, low: Floats, high: Floats) -> Floats:
+        """The length of the range of each feature of Φ, for covariates between `low` and `high`."""
+        return np.ones(self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """1, and then (x_j - centre_j) / scale_j for each covariate j."""
+
+    centre: Floats
+    scale: Floats
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.centre)
+
+    def patterns(self, x: Floats) -> Patterns:
+        with np.errstate(over="ignore"):  # new rows can lie any distance from the training rows
+            return np.ascontiguousarray(((x - self.centre) / self.scale).clip(-1e100, 1e100).T)
+
+    def design(self, patterns: Patterns) -> sparse.csr_array:
+        return sparse.csr_array(np.column_stack([np.ones(patterns.shape[1]), patterns.T]))
+
+    @property
+    def steps(self) -> sparse.csr_array:
+        return sparse.eye_array(self.size, format="csr")
+
+    def totals(self, patterns: Patterns) -> Floats:
+        return np.append(patterns.shape[1], patterns.sum(axis=1))
+
+    def scores(self, patterns: Patterns, mu: Floats) -> Floats:
+        return patterns.T @ mu[:, 1:].T + mu[:, 0]
+
+    def spans(self, low: Floats, high: Floats) -> Floats:
+        # Φ is 0 in the other classes' blocks, and the centre lies between the ends.
+        return np.append(1.0, (high - low) / self.scale)
+
+
+Features = Thresholds | Linear
+
+
+def choose_thresholds(x: Floats, y: Any, count: int) -> Thresholds:
+    """At most `count` thresholds, from one small tree for each covariate. The weakest splits give way."""
+    per_covariate = -(-count // x.shape[1])
+    splits = [(-gain, j, cut) for j, values in enumerate(x.T) for gain, cut in _splits(values, y, per_covariate)]
+    chosen: list[list[float]] = [[] for _ in x.T]
+    for _, j, cut in sorted(splits)[:count]:
+        chosen[j].append(cut)
+    return Thresholds([np.sort(np.array(cuts, float)) for cuts in chosen])
+
+
+def _splits(values: Floats, y: Any, count: int) -> list[tuple[float, float]]:
+    """The fall in Gini impurity and the threshold of each split of a tree on one covariate."""
+    from sklearn.tree import DecisionTreeClassifier
+
+    # The tree works in float32, which would merge values such as timestamps. Their ranks are exact.
+    levels, ranks = np.unique(values, return_inverse=True)
+    classes = int(y.max()) + 1
+    cells, weights = np.unique(ranks * classes + y, return_counts=True)
+    grown = DecisionTreeClassifier(max_leaf_nodes=count + 1, random_state=0)
+    tree = grown.fit((cells // classes).astype(np.float32)[:, None], cells % classes, weights, check_input=False).tree_
+    nodes, impurity = np.flatnonzero(tree.children_left >= 0), tree.impurity * tree.weighted_n_node_samples
+    gains = impurity[nodes] - impurity[tree.children_left[nodes]] - impurity[tree.children_right[nodes]]
+    below = tree.threshold[nodes].astype(int)
+    middle = levels[below] / 2 + levels[below + 1] / 2
+    return list(zip(gains, np.where(middle < levels[below + 1], middle, levels[below]), strict=True))
+
+
+def choose_scales(x: Floats, low: Floats, high: Floats, n_rows: int) -> Linear:
+    """Standardise by a sample `x` of the `n_rows` rows, which lie between `low` and `high`."""
+    span = np.where(high > low, high - low, 1.0)
+    unit = (x - low) / span
+    # No n values can have a smaller deviation than this floor, whatever the sample missed.
+    return Linear(low + span * unit.mean(axis=0), span * np.maximum(unit.std(axis=0), (2 * n_rows) ** -0.5))
+
+
+def imputed(x: Floats, medians: Floats) -> Floats:
+    return np.where(missing, medians, x) if (missing := np.isnan(x)).any() else x
