@@ -98,7 +98,7 @@ def test_a_converted_store_predicts_its_table(table, tmp_path):
     fit = small().fit(tmp_path / "s.zarr")
     assert (fit.predict(table) == fit.predict(tmp_path / "s.zarr")).all()
     mcqr_dist.convert(table[:100], tmp_path / "other.zarr", "label ~ scale(u) + g")
-    with pytest.raises(InputError, match="other levels or constants"):
+    with pytest.raises(InputError, match="other levels or other constants"):
         fit.predict(tmp_path / "other.zarr")
 
 
@@ -171,13 +171,12 @@ def test_bad_arrays_and_options_are_refused(table, tmp_path):
             MinimaxRiskClassifier(**options).fit(*data)
 
 
-def test_new_rows_that_do_not_suit_the_model_are_refused(table, tmp_path):
+def test_a_stores_columns_are_matched_by_name(table, tmp_path):
     fit = small().fit(table[["u", "v"]], table.label)
     store = write_store(tmp_path / "s.zarr", table[["v", "u"]].to_numpy(), np.ones(300))
     zarr.open_group(store)["X"].attrs["columns"] = ["v", "u"]
-    with pytest.raises(InputError, match="column 'v' where the model has 'u'"):
-        fit.predict(store)
-    with pytest.raises(InputError, match="2 columns, but the model has 4"):
+    assert (fit.predict_proba(store) == fit.predict_proba(table[["u", "v"]])).all()
+    with pytest.raises(InputError, match="X has the columns v, u"):
         small().fit(table).predict(store)
 
 

@@ -137,5 +137,5 @@ def test_a_store_that_workers_cannot_see_is_refused(client, tmp_path, monkeypatc
     write_store(tmp_path / "d.zarr", X, Y)
     monkeypatch.chdir(tmp_path)
     assert mcqr_dist.fit("local://d.zarr").converged
-    with pytest.raises(InputError, match="Worker .* cannot see"):
+    with pytest.raises(InputError, match="worker .* cannot see"):
         mcqr_dist.fit("local://d.zarr", client=client)

@@ -1,5 +1,6 @@
 """The entry point, and the exit status of each kind of failure."""
 
+import logging
 import signal
 from typing import Any
 
@@ -14,6 +15,7 @@ from mcqr_dist_cli.shared import show_warnings_plainly
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         show_warnings_plainly()
+        logging.disable(logging.ERROR)  # Dask logs tracebacks for the failures that are explained below in a line
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's stop cleans up as Ctrl-C does
         try:
             return super().invoke(context)

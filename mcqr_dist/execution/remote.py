@@ -109,10 +109,10 @@ class ClusterRunner(Runner):
         finally:
             call.cancel()
 
-    def _ask(self, question: str, seconds: float = _ANSWER_SECONDS, **arguments: Any) -> Any:
+    def _ask(self, question: str, seconds: float | None = None, **arguments: Any) -> Any:
         with self._translated():
             call = self._start(lambda: getattr(self.client.scheduler, question)(**arguments))
-            deadline = time.monotonic() + seconds
+            deadline = time.monotonic() + (seconds or _ANSWER_SECONDS)
             while not wait([call], 0.2).done:
                 if self.client.status != "running" or time.monotonic() > deadline:
                     call.cancel()

@@ -1,6 +1,5 @@
 """`MinimaxRiskClassifier`."""
 
-import json
 import os
 import warnings
 from collections.abc import Iterator
@@ -17,17 +16,17 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.data.pairs import as_array, labels
+from mcqr_dist.data.pairs import labels
 from mcqr_dist.data.rows import as_floats, label_of
 from mcqr_dist.data.streams import Columns
 from mcqr_dist.errors import InputError, MCQRWarning
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.placement import runner_at
-from mcqr_dist.files import PathLike, write_text
+from mcqr_dist.files import PathLike, json_text, write_text
 from mcqr_dist.minimax.cuts import Support
 from mcqr_dist.minimax.learning import Programs, learn
 from mcqr_dist.minimax.model import Model
-from mcqr_dist.minimax.opening import Runs, array_rows, new_rows, open_labelled
+from mcqr_dist.minimax.opening import Runs, new_rows, open_labelled
 from mcqr_dist.minimax.options import ClassifierOptions
 from mcqr_dist.minimax.rules import as_rule, draw
 from mcqr_dist.minimax.sources import Source, open_arrays, require_labels
@@ -167,8 +166,7 @@ class MinimaxRiskClassifier(ClassifierMixin, BaseEstimator):
 
     def to_json(self) -> str:
         check_is_fitted(self)
-        saved = self.model_.to_dict()
-        return "{\n" + ",\n".join(f' "{key}": {json.dumps(saved[key], allow_nan=False)}' for key in saved) + "\n}\n"
+        return json_text(self.model_.to_dict()) + "\n"
 
     def save(self, path: PathLike) -> None:
         """Write the classifier as JSON. The file appears whole or not at all."""
@@ -205,14 +203,10 @@ class MinimaxRiskClassifier(ClassifierMixin, BaseEstimator):
 
     def _runs(self, X: Any) -> Runs:
         check_is_fitted(self)
-        if _is_stored(X) or (hasattr(X, "columns") and (self.model_.encoding or dask.is_dask_collection(X))):
-            return new_rows(X, self.model_, self.allow_missing_chunks)
-        with _as_input_error():
-            if dask.is_dask_collection(X):
-                x = validate_data(self, as_array("X", X), reset=False, skip_check_array=True)
-            else:
-                x = validate_data(self, _unmasked(X), reset=False, **_CHECKS)
-        return array_rows(x, self.model_)
+        if not (_is_stored(X) or dask.is_dask_collection(X) or (hasattr(X, "columns") and self.model_.encoding)):
+            with _as_input_error():
+                X = validate_data(self, _unmasked(X), reset=False, **_CHECKS)
+        return new_rows(X, self.model_, self.allow_missing_chunks)
 
 
 def _is_stored(data: Any) -> bool:

@@ -5,13 +5,15 @@ g = `steps`·f: for thresholds, g marks the one bin that each covariate falls in
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.tree import DecisionTreeClassifier
 
 from mcqr_dist.arrays import Floats
+from mcqr_dist.data.streams import ahead
 
 Patterns = Any  # (columns, n): bins or standardised covariates
 
@@ -110,7 +112,8 @@ Features = Thresholds | Linear
 def choose_thresholds(x: Floats, y: Any, count: int) -> Thresholds:
     """At most `count` thresholds, from one small tree for each covariate. The weakest splits give way."""
     per_covariate = -(-count // x.shape[1])
-    splits = [(-gain, j, cut) for j, values in enumerate(x.T) for gain, cut in _splits(values, y, per_covariate)]
+    trees = ahead(partial(_splits, y=y, count=per_covariate), x.T)
+    splits = [(-gain, j, cut) for j, tree in enumerate(trees) for gain, cut in tree]
     chosen: list[list[float]] = [[] for _ in x.T]
     for _, j, cut in sorted(splits)[:count]:
         chosen[j].append(cut)
@@ -119,8 +122,6 @@ def choose_thresholds(x: Floats, y: Any, count: int) -> Thresholds:
 
 def _splits(values: Floats, y: Any, count: int) -> list[tuple[float, float]]:
     """The fall in Gini impurity and the threshold of each split of a tree on one covariate."""
-    from sklearn.tree import DecisionTreeClassifier
-
     # The tree works in float32, which would merge values such as timestamps. Their ranks are exact.
     levels, ranks = np.unique(values, return_inverse=True)
     classes = int(y.max()) + 1

@@ -17,6 +17,7 @@ from mcqr_dist.minimax.cuts import Cuts, Point
 from mcqr_dist.minimax.features import Features
 
 _TOLERANCE = 2e-9
+_FIRST_BOX = 1.0
 _MAX_BOX = 1e8
 _COLUMNS_PER_ROW = 3
 _SETTINGS: dict[str, Any] = {
@@ -79,7 +80,7 @@ class _Restricted:
     """
 
     def __init__(self, features: Features, intervals: Intervals) -> None:
-        self.features, self.shape, self.box = features, intervals.low.shape, 1.0
+        self.features, self.shape, self.box = features, intervals.low.shape, _FIRST_BOX
         self.m = m = intervals.low.size
         self.steps = sparse.csr_array(sparse.block_diag([features.steps.T] * self.shape[0]))
         self.highs = highspy.Highs()

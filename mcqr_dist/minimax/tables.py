@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data import converting
 from mcqr_dist.data.formulas import learning
 from mcqr_dist.data.formulas.applying import split
-from mcqr_dist.data.formulas.encoding import Covariate, Encoding, Variable
+from mcqr_dist.data.formulas.encoding import Encoding, Variable
 from mcqr_dist.data.formulas.syntax import Name, Syntax, parse_formula
 from mcqr_dist.data.kinds import Given
 from mcqr_dist.data.streams import Columns
@@ -58,16 +58,12 @@ def open_labelled_table(given: Given, formula: str | None, cleanup: ExitStack, l
     )
 
 
-def table_covariates(given: Given, names: list[str], saved: dict[str, Any] | None) -> Iterator[tuple[int, Floats]]:
-    """Runs of new rows, each with its first position. Without a saved encoding, `names` are columns of numbers."""
-    if saved is None:
-        covariates = [Covariate(name, name, [(at, None)]) for at, name in enumerate(names)]
-        encoding = Encoding("", [Variable(name, "numbers") for name in names], [], covariates)
-    else:
-        encoding = Encoding.from_dict(saved)
+def table_covariates(given: Given, saved: dict[str, Any]) -> Iterator[tuple[Integers, Floats]]:
+    """Runs of new rows under a saved encoding: their positions, and their covariates."""
+    encoding = Encoding.from_dict(saved)
     uses = encoding.uses(encoding.predictors)
     table = open_table(given, [column for column, _ in uses])
-    return ((batch.start, x) for batch, x in _encoded(encoding, scan(table, uses)))
+    return ((batch.start + np.arange(batch.size), x) for batch, x in _encoded(encoding, scan(table, uses)))
 
 
 def _default_formula(table: Table) -> str:

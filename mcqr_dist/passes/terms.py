@@ -77,7 +77,7 @@ def make_terms(options: Options, steps: Floats, separate: bool) -> list[Term]:
 def _named_reference(options: Options, dim: int, joint: bool, step: float) -> Floats:
     size = {1: 64, 2: 128 if joint else 64}.get(dim, 256)
     if step > COARSE_STEP and dim <= MAX_JOINT:
-        size //= 4
+        size //= 2 * min(dim, 2)
     size = options.reference_size or size
     if size < 2 * dim:
         raise InputError(f"A reference for {dim} responses needs at least {2 * dim} points, not {size}.")

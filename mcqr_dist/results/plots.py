@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from mcqr_dist.passes.regions import Region
 from mcqr_dist.results.contours import contour
@@ -41,6 +41,12 @@ def _panels(figure: Any, count: int, across: int, **sharing: Any) -> list[Any]:
     return list(axes[:count])
 
 
+def _plain_log(axis: Any) -> None:
+    """Label a logarithmic axis without mathematical text."""
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(NullLocator())
+
+
 def coefficients_height(fit: Record) -> float:
     return -(-min(len(fit.responses), MAX_RESPONSES) // 4) * (1.1 + 0.22 * min(len(fit.covariates), MAX_TERMS))
 
@@ -69,8 +75,8 @@ def draw_residuals(figure: Any, fit: Record, region: Region, rows: Survey | None
     if d == 1:
         [axis] = _panels(figure, 1, 1)
         if drawn is not None:
-            axis.hist(drawn[0], 60, tuple(np.quantile(drawn[0], [0.005, 0.995])), color=_FAINT)
-            grid = np.linspace(*axis.get_xlim(), num=2000)
+            axis.hist(drawn[0], 60, range=tuple(np.quantile(drawn[0], [0.005, 0.995])), color=_FAINT)
+            grid = np.linspace(axis.get_xlim()[0], axis.get_xlim()[1], 2000)
             inside = grid[region.measure(grid[None])[0] <= region.radius(0.9)]
             axis.axvspan(inside.min(initial=0), inside.max(initial=0), color=_INK, alpha=0.15, label="90% region")
             axis.legend(frameon=False)
@@ -104,8 +110,8 @@ def draw_rows(figure: Any, rows: Survey) -> None:
     by_order.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     by_leverage.plot(rows.leverage, size, ".", color=_INK, markersize=3, alpha=0.4, markeredgewidth=0)
     by_leverage.set(xlabel="leverage", xscale="log")
-    for axis in (by_order, by_leverage):
-        axis.minorticks_off()
+    _plain_log(by_order.yaxis)
+    _plain_log(by_leverage.xaxis)
 
 
 def draw_convergence(figure: Any, fit: Record) -> None:
@@ -117,7 +123,7 @@ def draw_convergence(figure: Any, fit: Record) -> None:
     axis.axhline(fit.options["tol"], color=_FAINT, linestyle="--", label="tol")
     axis.set(xlabel="pass", ylabel="UᵀπX, in standard errors", yscale="log")
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axis.minorticks_off()
+    _plain_log(axis.yaxis)
     axis.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
 
 

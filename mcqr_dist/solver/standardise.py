@@ -65,13 +65,16 @@ def standardise(sample: Columns, everything: Sweeps[Columns], n_rows: int, n: fl
     # Scaling each response alone comes first: it shows the shape which rows are far, and is all that few rows support.
     frame = pilot.iterate(frame, 0.01)
     separate = bool(np.any(np.diag(frame.whitener) * np.maximum(20 * grain.tiny_scale, grain.step) > COARSE_STEP))
-    if whiten and not separate and n >= 5 * (p + 1 + d):
-        joint = replace(pilot, separately=False)
-        shaped = joint.iterate(frame, 0.01)
-        # Correlation stretches no axis beyond √d. More means that a near-majority of outliers has broken the shape.
-        if np.linalg.norm(frame.whitener @ shaped.colour(), 2) < 2 * np.sqrt(d):
-            pilot, frame = joint, shaped
-    frame = pilot.correct(frame, everything, n) if whiten and len(sample) < n_rows else pilot.iterate(frame, 5e-4)
+
+    def settled(pilot: _Pilot) -> Frame:
+        if whiten and len(sample) < n_rows:
+            return pilot.correct(pilot.iterate(frame, 0.01), everything, n)
+        return pilot.iterate(frame, 5e-4)
+
+    shaped = settled(replace(pilot, separately=False)) if whiten and not separate and n >= 5 * (p + 1 + d) else None
+    # Correlation stretches no axis beyond √d. More means that a near-majority of outliers has broken the shape.
+    sound = shaped is not None and np.linalg.norm(frame.whitener @ shaped.colour(), 2) < 2 * np.sqrt(d)
+    frame = shaped if sound and shaped is not None else settled(pilot)
     if not whiten:
         scale = np.linalg.norm(frame.colour(), 2)
         return Standard(frame._replace(whitener=np.eye(d) / scale), grain._replace(step=np.zeros(d)))

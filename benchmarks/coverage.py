@@ -1,0 +1,84 @@
+"""How often 95% intervals hold the true slopes, and how often 5% tests reject them."""
+
+from itertools import product
+
+import numpy as np
+from scipy.signal import lfilter
+
+import mcqr_dist
+from benchmarks.common import header, row, target
+from benchmarks.studies import study
+from mcqr_dist.data.simulation import Design
+
+COVARIATES = 5
+NOISES = ("gaussian", "t2", "pareto", "heteroskedastic")
+DEPENDENT = [(n, 2, kind) for kind in ("grouped", "serial") for n in (200, 20_000)]
+CASES = [*product((200, 20_000), (1, 2, 4), NOISES), *DEPENDENT]
+REFITTED = [
+    *((200, 1, "pareto"), (200, 2, "t2"), (200, 2, "heteroskedastic"), (200, 4, "gaussian")),
+    *((20_000, 1, "heteroskedastic"), (20_000, 2, "pareto"), (20_000, 4, "t2")),
+    *DEPENDENT,
+]
+
+
+def draw(n, d, noise, seed):
+    """X, Y, the true slopes and the options that describe the dependence."""
+    design = Design(COVARIATES, d, noise if noise in ("gaussian", "pareto") else "t2", seed=seed)
+    x, y = design.draw(n)
+    errors, options, rng = y - x @ design.coef.T, {}, np.random.default_rng(seed)
+    if noise == "heteroskedastic":
+        errors *= 0.25 + np.abs(x[:, :1])
+    elif noise == "grouped":  # half of the covariates' variance, and a noise term, belong to the group
+        count = 50 if n == 200 else 200
+        groups = options["groups"] = rng.permutation(n) % count
+        x, errors = x + rng.normal(size=(count, COVARIATES))[groups], errors + rng.normal(size=(count, d))[groups]
+    elif noise == "serial":
+        memory, options["serial"] = (0.5, 10) if n == 200 else (0.8, 100)
+        x, errors = (lfilter([1], [1, -memory], values, axis=0) for values in (x, errors))
+    return x, x @ design.coef.T + errors, design.coef, options
+
+
+def score(fit, truth):
+    """The share of intervals that cover, and of the tests of one covariate across responses that reject."""
+    assert fit.converged
+    hypotheses = (
+        ", ".join(f"y{a + 1}[x{j + 1}] = {value:.17g}" for a, value in enumerate(column))
+        for j, column in enumerate(truth.T)
+    )
+    rejected = [fit.test(hypothesis).p_value < 0.05 for hypothesis in hypotheses]
+    return np.mean((fit.ci_lower <= truth) & (truth <= fit.ci_upper)), np.mean(rejected)
+
+
+def analytic(n, d, noise, seed):
+    x, y, truth, options = draw(n, d, noise, seed)
+    fit = mcqr_dist.fit((x, y), **options)
+    multiplier = mcqr_dist.bootstrap((x, y), from_fit=fit, kind="multiplier", replicates=199, seed=seed, **options)
+    return score(fit, truth), score(multiplier, truth)
+
+
+def refit(n, d, noise, seed):
+    """199 replicates give percentile intervals; the large cases take 30, and so normal ones."""
+    x, y, truth, options = draw(n, d, noise, seed)
+    replicates = 199 if n == 200 else 30
+    return [score(mcqr_dist.bootstrap((x, y), kind="refit", replicates=replicates, seed=seed, **options), truth)]
+
+
+def tabulate(results, *methods):
+    """Print each case as it finishes. Returns the percentages (case, method, covered or rejected)."""
+    header("rows", "d", "noise", "data sets", *(f"{m} {what}" for m in methods for what in ("covers", "rejects")))
+    means = []
+    for (n, d, noise), scores in results:
+        means.append(100 * scores.mean(axis=0))
+        errors = 100 * scores.std(axis=0, ddof=1) / np.sqrt(len(scores))
+        cells = (f"{mean:.1f} ± {error:.1f}" for mean, error in zip(means[-1].flat, errors.flat, strict=True))
+        row(f"{n:,}", d, noise, len(scores), *cells)
+    for method, (covered, rejected) in zip(methods, np.transpose(means, (1, 2, 0)), strict=True):
+        target(f"{method}: lowest coverage", covered.min(), covered.min() >= 93)
+        target(f"{method}: highest coverage", covered.max(), covered.max() <= 98)
+        target(f"{method}: tests' largest distance from 5%", (off := np.abs(rejected - 5).max()), off <= 2)
+
+
+if __name__ == "__main__":
+    with study(__doc__, 300) as repeat:
+        tabulate(((case, repeat(analytic, *case)) for case in CASES), "sandwich", "multiplier")
+        tabulate(((case, repeat(refit, *case, share=0.4)) for case in REFITTED), "refit")
