@@ -136,3 +136,14 @@ def test_simultaneous_intervals_of_independent_estimates_are_sidaks(fit):
     joint = replace(fit, correlation=np.eye(10)).with_intervals(0.9, "simultaneous")
     expected = stats.t.ppf((1 + 0.9 ** (1 / 10)) / 2, 595)
     np.testing.assert_allclose((joint.ci_upper - fit.coef) / fit.std_error, expected, rtol=0.02)
+
+
+def test_single_precision_products_leave_a_wide_model_as_it_is(monkeypatch):
+    x, y, _ = draw(12_000, p=40)
+    x[:, 0] = np.arange(len(x)) < 5  # a rare level, whose rows are huge once whitened
+    fit = mcqr_dist.fit((x, y))
+    for module in ("passes.frame", "passes.scores", "transport.shared"):
+        monkeypatch.setattr(f"mcqr_dist.{module}.gram_precision", lambda *_: np.float64)
+    double = mcqr_dist.fit((x, y))
+    assert 0 < np.abs(fit.std_error / double.std_error - 1).max() < 1e-3
+    assert np.abs((fit.coef - double.coef) / fit.std_error).max() < 0.02

@@ -4,6 +4,7 @@ import getpass
 import shlex
 import time
 from contextlib import suppress
+from typing import Any
 
 from dask_jobqueue.pbs import PBSJob
 from dask_jobqueue.slurm import SLURMJob
@@ -12,7 +13,7 @@ from mcqr_dist.cluster.launching import AGENT, Census, output_of
 from mcqr_dist.cluster.records import KEYS, LOGS, Record
 from mcqr_dist.errors import ClusterError
 
-_JOBS = {"slurm": SLURMJob, "pbs": PBSJob}
+_JOBS: dict[str, Any] = {"slurm": SLURMJob, "pbs": PBSJob}
 _STOP_SECONDS = 10
 
 

@@ -56,7 +56,7 @@ class Hosts:
 
     def _launch(self, host: str) -> psutil.Popen:
         plan = self.record.plan
-        command = [plan.python, "-P", "-m", AGENT, self.record.address, "--memory-limit", plan.memory or "auto"]
+        command = [plan.python, "-P", "-m", AGENT, str(self.record.address), "--memory-limit", plan.memory or "auto"]
         if plan.kind == "ssh":
             command = [*_ssh(plan), "-T", "--", host, "exec " + shlex.join(command)]
         name = re.sub(r"[^\w.@-]", "_", host)

@@ -78,7 +78,8 @@ def load(name: str) -> Record:
     try:
         saved = read_json(folder / RECORD, "a cluster record", _VERSION)
         del saved["format_version"]
-        return Record(**saved | {"name": name, "plan": Plan(**saved["plan"])})
+        saved.update(name=name, plan=Plan(**saved["plan"]))
+        return Record(**saved)
     except (InputError, KeyError, TypeError) as error:
         raise InputError(
             f"The record of cluster {name} cannot be used ({error}). Remove {folder}, which also stops the cluster."

@@ -97,7 +97,8 @@ class ClusterRunner(Runner):
 
         if self.client.status != "running":
             raise ClusterError(f"Lost the scheduler at {self.address}: the connection is closed.")
-        return asyncio.run_coroutine_threadsafe(call(), self.client.loop.asyncio_loop)
+        loop: Any = self.client.loop
+        return asyncio.run_coroutine_threadsafe(call(), loop.asyncio_loop)
 
     def _watched(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Wait for a call for as long as the scheduler answers and has workers."""

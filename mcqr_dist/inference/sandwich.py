@@ -31,7 +31,7 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
         for term, smooth in zip(solved.terms, solved.wide, strict=True)
     ]
     location = LocationQuery(solved.slopes, solved.centre, solved.softening)
-    bandwidth = float(np.hypot(solved.softening, 0.7 * solved.n_distinct ** (-1 / 3)))
+    bandwidth = 0.7 * solved.n_distinct ** (-1 / 3)
     sums: ScoreSums = solved.residuals.totals(ScoreQuery(prices, list(pulls), location, bandwidth, options.serial))[0]
     meat, blind, count = sums.squares if sums.units is None else sums.units.squares()  # type: ignore[misc]
     meat[: d * p, : d * p] += np.kron(np.eye(d), blind)

@@ -12,6 +12,7 @@ from mcqr_dist.data.blocks import Block, Model, open_blocks
 from mcqr_dist.data.streams import Columns, ahead
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.files import PathLike
+from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.passes.regions import Region
 from mcqr_dist.progress import Listener, Progress
 
@@ -55,7 +56,7 @@ class Application:
             return function(Applied(block, self.estimates, self.region)), len(block.index)
 
         done = 0
-        with single_blas_thread():
+        with single_blas_thread(), announcing_compilation(self.listener):
             for result, rows in ahead(work, open_blocks(self.data, self.model, responses, self.allow_missing_chunks)):
                 self.listener(Progress("applying the fit", done := done + rows, unit="row"))
                 yield result

@@ -15,6 +15,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.data.rows import Rows, Source, row_ranges, too_few_rows
 from mcqr_dist.execution.partitions import Partitions, add_all
 from mcqr_dist.execution.runner import Runner
+from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.passes.dealing import deal
 from mcqr_dist.passes.design import Basis, Columns, Moments, moments, whiten
 from mcqr_dist.passes.frame import Frame, Residuals, in_frame
@@ -34,6 +35,7 @@ class Dataset:
         self.source, self.runner, self._cleanup, self._listener = source, runner, cleanup, listener
         self.journal = None if checkpoint is None else Journal(checkpoint, self.report)
         self._moments: Moments | None = None
+        cleanup.enter_context(announcing_compilation(listener))
         if source.probe is not None:
             runner.require_same(source.probe, source.name)
         self.width = len(source.covariates) + len(source.responses)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numba import njit
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
+from mcqr_dist.kernels import kernel
 from mcqr_dist.randomness import mix, uniform
 
 
@@ -68,7 +68,7 @@ def moments(rows: Rows) -> Moments:
     return Moments(n, rows.n_dropped, rows.reasons, weight, squares, *means, int(state.sum()))
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _absorb(state: Integers, bits: Integers) -> None:
     for i in range(len(state)):
         value = state[i]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, gram, gram_precision
 from mcqr_dist.passes.design import Columns
 
 CLIP = 1e4  # past this whitened norm, a residual keeps its direction and grows only as its logarithm
@@ -81,14 +81,14 @@ def frame_sums(frame: Frame, separately: bool, with_gram: bool, rows: Columns) -
     sizes = white**2 if separately else squares / d
     level = sizes / (0.65 + sizes) @ rows.weights
     pulls = rows.weights / np.sqrt(squares + _SOFTENING * d)
-    gram = _gram(rows.z, np.sqrt(pulls)) if with_gram else None
+    step = _gram(rows.z, np.sqrt(pulls), gram_precision(*rows.z.shape)) if with_gram else None
     signs = white * pulls
-    shape = _gram(white, np.sqrt(rows.weights) / (1 + squares / (_FAR * d)) ** 2)
-    return FrameSums(np.column_stack([signs.sum(axis=1), signs @ rows.z.T]), shape, level, gram)
+    shape = _gram(white, np.sqrt(rows.weights) / (1 + squares / (_FAR * d)) ** 2, float)
+    return FrameSums(np.column_stack([signs.sum(axis=1), signs @ rows.z.T]), shape, level, step)
 
 
-def _gram(values: Floats, factors: Floats) -> Floats:
-    scaled = np.empty((1 + len(values), len(factors)))
+def _gram(values: Floats, factors: Floats, precision: type) -> Floats:
+    scaled: Floats = np.empty((1 + len(values), len(factors)), precision)
     scaled[0] = factors
     np.multiply(values, factors, out=scaled[1:])
-    return scaled @ scaled.T
+    return gram(scaled)

@@ -1,11 +1,11 @@
 """The pass behind the standard errors: each row's influence on the slopes and the intercept."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.arrays import Floats, Integers, gram_precision
 from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.passes.design import Columns
 from mcqr_dist.passes.frame import Residuals
@@ -43,7 +43,7 @@ class ScoreQuery:
     prices: list[PriceQuery]
     pulls: list[Floats]  # each term's K (k·p, m)
     location: LocationQuery
-    bandwidth: float  # softens the spatial median's Hessian
+    bandwidth: float  # softens the spatial median's Hessian further
     serial: int | None
 
     def __call__(self, rows: Residuals) -> ScoreSums:
@@ -53,32 +53,33 @@ class ScoreQuery:
     def _sums(self, rows: Residuals) -> ScoreSums:
         (d, n), p, leverage = rows.y.shape, len(rows.z), rows.leverage
         weights = rows.weights * row_inflation(leverage)
-        scores, matched = np.empty((d * p + d, n)), np.empty((d, n))
+        independent = rows.groups is None and self.serial is None
+        scores = np.empty((d * p + d, n), gram_precision(d * p + d, n) if independent else float)
+        matched = np.empty((d, n))
         for query, pull in zip(self.prices, self.pulls, strict=True):
             coupling, tally, _, _ = query.couple(rows)
             columns = query.term.columns
             matched[columns] = tally.matched * weights
             centred = pull - pull.mean(axis=1, keepdims=True)
-            fill_scores(
-                coupling,
-                tally.matched,
-                rows.z,
-                centred,
-                weights,
-                scores[columns.start * p : columns.stop * p],
-            )
-        np.multiply(self.location.signs(rows)[0], weights, out=scores[d * p :])
+            own = scores[columns.start * p : columns.stop * p]
+            fill_scores(coupling, tally.matched, rows.z, centred, weights, own)
+        signs, distances = self.location.signs(rows)
+        np.multiply(signs, weights, out=scores[d * p :])
 
-        signs, distances = replace(self.location, softening=self.bandwidth).signs(rows)
-        design = np.vstack([np.ones(n), rows.z]) * (rows.weights / distances)
-        curvature = np.array([-(signs * signs[a]) @ design.T for a in range(d)])
-        curvature[np.diag_indices(d)] += design.sum(axis=1)
+        softer = np.sqrt(distances**2 + self.bandwidth**2)
+        signs *= distances / softer
+        stiffness = rows.weights / softer
+        curvature = np.empty((d, d, 1 + p))
+        for a in range(d):
+            bend = signs[: a + 1] * (-stiffness * signs[a])
+            bend[a] += stiffness
+            curvature[a, : a + 1] = curvature[: a + 1, a] = np.column_stack([bend.sum(axis=1), bend @ rows.z.T])
 
-        head = scores[:, :_NEIGHBOURS]
+        head = scores[:, :_NEIGHBOURS].astype(float)
         products = head[:, 1:] * head[:, :-1]
         neighbours = np.array([products.sum(axis=1), (products**2).sum(axis=1), (head**2).sum(axis=1)])
         largest = Largest(float(leverage.max()), int(rows.index[leverage.argmax()]))
-        if rows.groups is None and self.serial is None:
+        if independent:
             return ScoreSums(square(scores, leverage, rows.z, rows.weights**2), None, curvature, neighbours, largest)
         return ScoreSums(None, Units.of(scores, matched, rows, self.serial), curvature, neighbours, largest)
 

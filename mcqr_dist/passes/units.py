@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.arrays import Floats, Integers, gram
 from mcqr_dist.execution.partitions import add
 from mcqr_dist.passes.design import Columns
 
@@ -26,7 +26,7 @@ def row_inflation(leverage: Floats) -> Floats:
 def square(scores: Floats, leverage: Floats, z: Floats, squared_weights: Floats) -> Squares:
     alone = np.flatnonzero(leverage > 0.5)
     hidden = z[:, alone] * np.sqrt(squared_weights[alone] * (2 * leverage[alone] - 1))
-    return Squares(scores @ scores.T, hidden @ hidden.T, len(leverage))
+    return Squares(gram(scores), gram(hidden), len(leverage))
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,20 @@ class Smooth(NamedTuple):
         return pull, hessian[:size, :size] - pull @ hessian[size:, :size]
 
 
-def first_guess(term: Term, solution: Solution) -> Smooth:
-    """Start from the block stage's solution, with roughly the curvature of Gaussian residuals."""
+def first_guess(term: Term, prices: Floats) -> Smooth:
+    """Start from a block's prices and no covariates, with roughly the curvature of Gaussian residuals."""
     m = term.size
-    metric = block_diag(np.eye(solution.slopes.size), np.eye(m) * min(m ** (2 / term.dim), 30) / m)
-    return Smooth(solution, Band(np.inf), np.inf, metric, metric)
+    metric = np.eye(m) * min(m ** (2 / term.dim), 30) / m
+    return Smooth(Solution(np.zeros((term.dim, 0)), prices), Band(np.inf), np.inf, metric, metric)
+
+
+def with_covariates(start: Smooth, p: int) -> Smooth:
+    """Give a start that has only prices the frame's slopes on `p` covariates."""
+    k, known = start.solution.slopes.shape
+    if known == p:
+        return start
+    hessian, metric = (block_diag(np.eye(k * p), matrix) for matrix in (start.hessian, start.metric))
+    return start._replace(solution=Solution(np.zeros((k, p)), start.solution.prices), hessian=hessian, metric=metric)
 
 
 def share_prices(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, watch: Watch) -> Search[Smooth]:
@@ -77,7 +86,9 @@ def _newton(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, wa
         return Local(point, sums.value + total * prices.mean(), gradient, hessian, sums)
 
     def done(here: Local) -> bool:
-        watch(residual := yardstick.moment(here.sums.moment, here.sums.variance))
+        residual = yardstick.moment(here.sums.moment, here.sums.variance)
+        if size:
+            watch(residual)
         return max(residual, yardstick.imbalance(here.sums.mass / here.sums.mass.sum())) <= yardstick.tol
 
     point = np.concatenate([start.solution.slopes.ravel(), start.solution.prices])

@@ -143,7 +143,7 @@ def _survey(
 ) -> tuple[Residuals, Standard, Floats, float]:
     """Draw the sample and settle the frame. The same pass gives least squares and counts distinct rows."""
     columns, frame_rows = dataset.columns(basis), max(_FRAME_ROWS, 30 * len(basis.mean))
-    size = max(min(moments.n_rows // 4, _SAMPLE_ROWS), frame_rows)
+    size = max(min(moments.n_rows // 8, _SAMPLE_ROWS), frame_rows)
     draw = partial(Columns.sample, size=size, seed=options.seed) if moments.n_rows > 2 * size else _whole
     counts = [Distinct.of] if dataset.source.origin.groups else []
     drawn, linear, *distinct = columns.totals(draw, partial(least_squares, moments.y_mean), *counts)

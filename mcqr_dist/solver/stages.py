@@ -1,11 +1,10 @@
 """Running one search for each term side by side, and reporting each pass."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
-
-import numpy as np
 
 from mcqr_dist.passes.sweeps import Search, Sweeps
 from mcqr_dist.progress import Listener, Progress
@@ -26,11 +25,13 @@ class Stages:
     def run(self, name: str, rows: Sweeps[Any], search: Callable[..., Search[R]], *columns: Iterable[Any]) -> list[R]:
         """Call `search` with one item of each column and a `Watch`, as `map` would, and run the searches."""
         items = list(zip(*columns, strict=True))
-        moments = np.zeros(len(items))
+        moments: dict[int, float] = {}
 
         def report() -> None:
             self.passes[name] += 1
-            self.history.append(Progress(name, self.passes[name], None, float(np.linalg.norm(moments))))
-            self.listener(self.history[-1])
+            progress = Progress(name, self.passes[name], None, math.hypot(*moments.values()) if moments else None)
+            if moments:
+                self.history.append(progress)
+            self.listener(progress)
 
         return rows.run([search(*item, partial(moments.__setitem__, t)) for t, item in enumerate(items)], report)

@@ -67,6 +67,8 @@ def standardise(sample: Columns, everything: Sweeps[Columns], n_rows: int, n: fl
     separate = bool(np.any(np.diag(frame.whitener) * np.maximum(20 * grain.tiny_scale, grain.step) > COARSE_STEP))
 
     def settled(pilot: _Pilot) -> Frame:
+        if d == 1 and not grain.step.any() and not separate:  # a lone continuous response's scale changes no slope
+            return frame
         if whiten and len(sample) < n_rows:
             return pilot.correct(pilot.iterate(frame, 0.01), everything, n)
         return pilot.iterate(frame, 5e-4)

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.arrays import Floats, Integers, gram, gram_precision
+from mcqr_dist.kernels import kernel
 
 _TILE = 256
 _UNIT = 2.0**30  # scores are screened as 32-bit integers of this size at most
-_kernel = njit(cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz", "arcp"}, error_model="numpy")
 
 
 class Coupling(NamedTuple):
-    """A sparse (n, m) matrix in compressed-row form. Each row sums to 1."""
+    """A sparse (n, m) matrix in compressed-row form. Each row sums to 1. Unsigned indices need no sign checks."""
 
     starts: Integers
     targets: Integers
@@ -40,7 +40,7 @@ class Curvature(NamedTuple):
 def assign(residuals: Floats, bands: Floats, points: Floats, prices: Floats) -> Coupling:
     """Share each of the residuals (k, n) among the points (m, k), given bands (n,) and prices (m,)."""
     n, m = len(bands), len(prices)
-    coupling = Coupling(np.empty(n + 1, np.int64), np.empty(n * m + 1, np.int32), np.empty(n * m + 1))
+    coupling = Coupling(np.empty(n + 1, np.uint32), np.empty(n * m + 1, np.uint32), np.empty(n * m + 1))
     _assign(residuals, bands, np.ascontiguousarray(points.T), prices, *coupling)
     return Coupling(coupling.starts, *(part[: coupling.starts[-1]] for part in coupling[1:]))  # type: ignore[arg-type]
 
@@ -50,7 +50,7 @@ def tally(
 ) -> Tally:
     """Add up a coupling that `assign` made from the same arguments."""
     matched, mass = np.empty_like(residuals), np.zeros(len(prices))
-    value, slack = _tally(*coupling, residuals, bands, weights, points, prices, matched, mass)
+    value, slack = _tally(*coupling, residuals, bands, weights, np.ascontiguousarray(points.T), prices, matched, mass)
     return Tally(matched, mass, value, slack)
 
 
@@ -62,13 +62,23 @@ def curvature(coupling: Coupling, stiffness: Floats, z: Floats, points: Floats, 
     (m, k), p = points.shape, len(z)
     prices, cross = np.zeros((m, m)), np.zeros((m, k, p))
     shared = int(np.count_nonzero(np.diff(coupling.starts) > 1))
-    rows, spread = np.empty((shared, p)), np.zeros((k, k, shared))
-    used = _curvature(coupling.starts, coupling.targets, stiffness, z, points, effort, prices, cross, rows, spread)
-    rows = rows[:used]
+    chosen, spread = np.empty(shared, np.intp), np.empty((k, k, shared))
+    used = _curvature(
+        *coupling[:2], stiffness, z, np.ascontiguousarray(points.T), effort, prices, cross, chosen, spread
+    )
+    rows = z.take(chosen[:used], axis=1).astype(gram_precision(p, used // k), copy=False)
+    spread = spread[:, :, :used]
+
+    def block(weights: Floats) -> Floats:
+        return gram(rows * np.sqrt(np.maximum(weights, 0), dtype=rows.dtype))
+
+    # A symmetric product takes half the time of a general one, and each block is made of those.
     slopes = np.empty((k, p, k, p))
     for a in range(k):
-        for b in range(a + 1):
-            slopes[a, :, b] = slopes[b, :, a] = (rows.T * spread[a, b, :used]) @ rows
+        slopes[a, :, a] = block(spread[a, a])
+        for b in range(a):
+            both = block(spread[a, a] + spread[b, b] + 2 * spread[a, b])
+            slopes[a, :, b] = slopes[b, :, a] = (both - slopes[a, :, a] - slopes[b, :, b]) / 2
     return Curvature(prices, cross.reshape(m, k * p).T, slopes.reshape(k * p, k * p))
 
 
@@ -93,7 +103,7 @@ def _screen(dim: int, tile: Floats, table: Floats, labels: Integers, top: Intege
             top[2 * _TILE + i] = max(top[2 * _TILE + i], min(loser, runner))
 
 
-@_kernel
+@kernel
 def _assign(
     residuals: Floats,
     bands: Floats,
@@ -181,31 +191,26 @@ def _assign(
 @njit(inline="always")
 def _project(scores: Floats, pivot: float, band: float, targets: Integers, shares: Floats, start: int) -> int:
     """Append the projection of scores / band onto the simplex (Michelot's method); `pivot` is any score."""
-    stop = start
+    near, points, count = shares[start:], targets[start:], np.uint32(0)
     for j in range(len(scores)):
-        targets[stop] = j
-        stop += scores[j] - pivot > -band
-    total = 0.0
-    for at in range(start, stop):
-        shares[at] = (scores[targets[at]] - pivot) / band
-        total += shares[at]
-    while True:
-        level = (total - 1) / (stop - start)
-        kept, total = start, 0.0
-        for at in range(start, stop):
-            share = shares[at]
-            targets[kept], shares[kept] = targets[at], share
-            kept += share > level
-            total += share * (share > level)
-        if kept == stop:
-            break
-        stop = kept
-    for at in range(start, stop):
-        shares[at] -= level
-    return stop
+        near[count], points[count] = (scores[j] - pivot) / band, j
+        count = np.uint32(count + (scores[j] - pivot > -band))
+    level, kept, previous = -1.0, np.int64(count) + 1, np.int64(count) + 2
+    while kept < previous:
+        total, previous, kept = 0.0, kept, 0
+        for at in range(count):
+            total += near[at] * (near[at] > level)
+            kept += near[at] > level
+        level = max(level, (total - 1) / kept)
+    stop = np.uint32(0)
+    for at in range(count):
+        share = near[at] - level
+        near[stop], points[stop] = share, points[at]
+        stop = np.uint32(stop + (share > 0))
+    return start + np.int64(stop)
 
 
-@_kernel
+@kernel
 def _tally(
     starts: Integers,
     targets: Integers,
@@ -213,7 +218,7 @@ def _tally(
     residuals: Floats,
     bands: Floats,
     weights: Floats,
-    points: Floats,
+    axes: Floats,
     prices: Floats,
     matched: Floats,
     mass: Floats,
@@ -221,19 +226,27 @@ def _tally(
     k, n = residuals.shape
     value = slack = 0.0
     for i in range(n):
-        start, stop = starts[i], starts[i + 1]
-        squares = largest = 0.0
-        for a in range(k):
-            matched[a, i] = 0.0
+        start, stop, weight = starts[i], starts[i + 1], weights[i]
+        if stop - start == 1:
+            mass[targets[start]] += weight
+            for a in range(k):
+                matched[a, i] = axes[a, targets[start]]
+            continue
+        squares = largest = first = 0.0
         for at in range(start, stop):
             j, share = targets[at], shares[at]
-            mass[j] += weights[i] * share
+            mass[j] += weight * share
             squares += share * share
             largest = max(largest, share)
-            for a in range(k):
-                matched[a, i] += share * points[j, a]
-        value += weights[i] * bands[i] * (1 - squares) / 2
-        slack += weights[i] * bands[i] * (largest - squares)  # scores differ as band times shares do
+            first += share * axes[0, j]
+        matched[0, i] = first
+        for a in range(1, k):
+            total = 0.0
+            for at in range(start, stop):
+                total += shares[at] * axes[a, targets[at]]
+            matched[a, i] = total
+        value += weight * bands[i] * (1 - squares) / 2
+        slack += weight * bands[i] * (largest - squares)  # scores differ as band times shares do
     for a in range(k):
         for i in range(n):
             value += weights[i] * matched[a, i] * residuals[a, i]
@@ -242,25 +255,24 @@ def _tally(
     return value, slack
 
 
-@_kernel
+@kernel
 def _curvature(
     starts: Integers,
     targets: Integers,
     stiffness: Floats,
     z: Floats,
-    points: Floats,
+    axes: Floats,
     effort: float,
     prices: Floats,
     cross: Floats,
-    rows: Floats,
+    chosen: Integers,
     spread: Floats,
 ) -> int:
-    (p, n), k = z.shape, points.shape[1]
-    centre = np.empty(k)
+    (p, n), (k, m) = z.shape, axes.shape
+    row, offsets = np.empty(p), np.empty((k, m))
     used, credit = 0, 0.5
     for i in range(n):
-        start, stop = starts[i], starts[i + 1]
-        size = stop - start
+        start, size = starts[i], np.uint32(starts[i + 1] - starts[i])
         if size == 1:
             continue
         weight = stiffness[i]
@@ -272,33 +284,39 @@ def _curvature(
             credit -= 1
             weight /= chance
         for c in range(p):
-            rows[used, c] = z[c, i]
+            row[c] = z[c, i]
+        part = weight / size
+        for at in range(size):
+            j = targets[start + at]
+            prices[j, j] += weight
+            for other in range(size):
+                prices[j, targets[start + other]] -= part
         for a in range(k):
             total = 0.0
-            for at in range(start, stop):
-                total += points[targets[at], a]
-            centre[a] = total / size
-        for at in range(start, stop):
-            j = targets[at]
-            prices[j, j] += weight
-            for other in range(start, stop):
-                prices[j, targets[other]] -= weight / size
-            for a in range(k):
-                pull = weight * (points[j, a] - centre[a])
-                for b in range(a + 1):
-                    spread[a, b, used] += pull * (points[j, b] - centre[b])
+            for at in range(size):
+                total += axes[a, targets[start + at]]
+            for at in range(size):
+                j = targets[start + at]
+                offsets[a, at] = axes[a, j] - total / size
+                pull = weight * offsets[a, at]
                 for c in range(p):
-                    cross[j, a, c] += pull * rows[used, c]
+                    cross[j, a, c] += pull * row[c]
+            for b in range(a + 1):
+                total = 0.0
+                for at in range(size):
+                    total += offsets[a, at] * offsets[b, at]
+                spread[a, b, used] = weight * total
+        chosen[used] = i
         used += 1
     return used
 
 
 def fill_scores(coupling: Coupling, matched: Floats, z: Floats, pull: Floats, weights: Floats, out: Floats) -> None:
     """Write w_i·(matched_i ⊗ z_i - pull·q_i) into the columns of `out` (k·p, n), for pull (k·p, m)."""
-    _fill_scores(*coupling, matched, np.ascontiguousarray(z), np.ascontiguousarray(pull), weights, out)
+    _fill_scores(*coupling, matched, z, np.ascontiguousarray(pull.T), weights, out)
 
 
-@_kernel
+@kernel
 def _fill_scores(
     starts: Integers,
     targets: Integers,
@@ -310,15 +328,17 @@ def _fill_scores(
     out: Floats,
 ) -> None:
     (k, n), p = matched.shape, len(z)
-    rows = np.empty(len(shares), np.uint32)
-    for i in range(n):
-        rows[starts[i] : starts[i + 1]] = i
-    for a in range(k):
-        for c in range(p):
-            line, pulls = out[a * p + c], pull[a * p + c]
-            for i in range(n):
-                line[i] = matched[a, i] * z[c, i]
-            for at in range(len(shares)):
-                line[rows[at]] -= shares[at] * pulls[np.uint32(targets[at])]
-            for i in range(n):
-                line[i] *= weights[i]
+    pulled = np.empty((_TILE, k * p))
+    for base in range(0, n, _TILE):
+        count = min(_TILE, n - base)
+        pulled[:] = 0.0
+        for i in range(count):
+            for at in range(starts[base + i], starts[base + i + 1]):
+                j, share = targets[at], shares[at]
+                for c in range(k * p):
+                    pulled[i, c] += share * pull[j, c]
+        for a in range(k):
+            for c in range(p):
+                line, own, values, scale = out[a * p + c, base:], matched[a, base:], z[c, base:], weights[base:]
+                for i in range(count):
+                    line[i] = (own[i] * values[i] - pulled[i, a * p + c]) * scale[i]
