@@ -97,3 +97,15 @@ def test_neither_a_formula_nor_a_saved_one_runs_code(code, tmp_path):
     with pytest.raises(InputError, match="not allowed"):
         Encoding.from_dict(saved)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("form", ["%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%B %d, %Y"])
+def test_dates_in_any_spelling_that_has_one_reading(form, tmp_path):
+    dates = pd.Timestamp("1970-01-11") + pd.to_timedelta(TABLE["day"], "D")
+    found = matrix("y1 ~ days(when)", tmp_path, TABLE.assign(when=dates.dt.strftime(form)))
+    np.testing.assert_array_equal(found["days(when)"], TABLE["day"] + 10)
+
+
+def test_composed_and_decomposed_accents_are_one_level(tmp_path):
+    table = TABLE.assign(g=np.resize(["caf\u00e9", "cafe\u0301", "tea"], len(TABLE)))
+    assert list(matrix("y1 ~ g", tmp_path, table)) == ["g[T.tea]"]

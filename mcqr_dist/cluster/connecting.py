@@ -49,7 +49,7 @@ def briefly(client: "Client") -> Iterator["Client"]:
     try:
         yield client
     finally:
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             client.close(timeout=2)
 
 

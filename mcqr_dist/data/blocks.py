@@ -98,7 +98,7 @@ def _from_pair(x: Any, y: Any, model: Model, responses: bool | None) -> Loads:
 
 
 def _from_store(members: Any, model: Model, responses: bool | None) -> Loads:
-    from mcqr_dist.data.stores import read_block, stored_origin
+    from mcqr_dist.data.stores import Arrays, stored_origin
 
     location, converted = members.location, stored_origin(members)
     if converted and model.encoding and converted.encoding != model.encoding:
@@ -114,9 +114,10 @@ def _from_store(members: Any, model: Model, responses: bool | None) -> Loads:
     for name in wanted:
         require_numbers(members.dtype(name), f"{name} in {location}")
     orders = {name: _order(members.labels(name), shapes[name], names, name) for name, names in wanted.items()}
+    arrays = Arrays(location, shapes)
 
     def load(start: int, stop: int) -> Block:
-        return _block(model, orders, start, **read_block(location, shapes, start, stop))
+        return _block(model, orders, start, **arrays.read(start, stop))
 
     return (partial(load, *span) for span in row_ranges(n, len(model.covariates), members.chunk_rows("X")))
 

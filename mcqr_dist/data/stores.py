@@ -2,7 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,16 +30,37 @@ STORE_VERSION = 1
 
 
 @dataclass(frozen=True)
-class _Reader:
+class Arrays:
+    """Some arrays of a store. A copy that is sent to a worker opens them anew, and checks that they are the same."""
+
     location: Location
     shapes: dict[str, tuple[int, ...]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Arrays, (self.location, self.shapes)
+
+    @cached_property
+    def _members(self) -> Members:
+        members = Members(self.location)
+        for name, shape in self.shapes.items():
+            if (now := members.shape(name)) != shape:
+                raise InputError(f"{name} in {self.location} has shape {now}, but had {shape} when it was opened.")
+        return members
+
+    def read(self, start: int, stop: int) -> dict[str, Any]:
+        return {name: self._members.read(name, start, stop) for name in self.shapes}
+
+
+@dataclass(frozen=True)
+class _Reader:
+    arrays: Arrays
     names: list[str]
     weights: str | None
     groups: list[str]
     converted: bool
 
     def rows(self, start: int, stop: int) -> Rows:
-        blocks = read_block(self.location, self.shapes, start, stop)
+        blocks = self.arrays.read(start, stop)
         x = blocks["X"].reshape(stop - start, -1) if self.groups and stop > start else blocks["X"]
         columns = [blocks[name] if name in blocks else x[:, self.names.index(name)] for name in self.groups]
         groups = None if not columns else columns[0] if self.converted else group_codes(*columns)
@@ -48,17 +69,8 @@ class _Reader:
 
     def probe(self) -> int:
         """A checksum of the first rows."""
-        blocks = read_block(self.location, self.shapes, 0, min(64, self.shapes["X"][0]))
+        blocks = self.arrays.read(0, min(64, self.arrays.shapes["X"][0]))
         return zlib.crc32(np.asarray(blocks["Y"]).tobytes(), zlib.crc32(np.asarray(blocks["X"]).tobytes()))
-
-
-def read_block(location: Location, shapes: dict[str, tuple[int, ...]], start: int, stop: int) -> dict[str, Any]:
-    """Open the store anew, check that it is the one that was opened before, and read rows of each array."""
-    members = Members(location)
-    for name, shape in shapes.items():
-        if (now := members.shape(name)) != shape:
-            raise InputError(f"{name} in {location} has shape {now}, but had {shape} when it was opened.")
-    return {name: members.read(name, start, stop) for name in shapes}
 
 
 def stored_origin(members: Members) -> Origin | None:
@@ -87,7 +99,8 @@ def open_store(location: Location, formula: str | None, options: Options) -> Sou
         require_numbers(members.dtype(name), f"{name} in {location}")
     shapes = {name: members.shape(name) for name in ["X", "Y", *extra]}
     require_aligned(shapes, str(location))
-    reader = _Reader(location, shapes, covariates + responses, weights[0] if weights else None, groups, bool(converted))
+    arrays = Arrays(location, shapes)
+    reader = _Reader(arrays, covariates + responses, weights[0] if weights else None, groups, bool(converted))
     pieces = [Piece(partial(reader.rows, *span)) for span in row_ranges(n, p + d, members.chunk_rows("X"))]
     return Source(str(location), pieces, covariates, responses, n, False, reader.probe, origin)
 

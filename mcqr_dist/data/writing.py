@@ -11,8 +11,8 @@ from zarr.core.sync import sync
 from mcqr_dist.data.streams import Columns, ahead, recut
 
 _UNBOUNDED = 2**40
-_CHUNK_BYTES = 2**23
-_CHUNK_ROWS = 2**16
+_CHUNK_BYTES = 2**24
+_CHUNK_ROWS = 2**17
 
 
 def chunk_rows(n_rows: int, n_columns: int) -> int:

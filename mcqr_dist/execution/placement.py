@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
+import numpy as np
+
 from mcqr_dist.execution.runner import Runner
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.options import Where
@@ -14,6 +16,7 @@ def runner_at(where: Where) -> Iterator[Runner]:
     with ExitStack() as started:
         started.enter_context(single_blas_thread())
         if all(place is None for place in (where.client, where.workers, where.cluster, where.scheduler)):
+            _reuse_memory()
             yield Runner()
             return
         from mcqr_dist.cluster import connecting, temporary
@@ -30,3 +33,9 @@ def runner_at(where: Where) -> Iterator[Runner]:
         runner = started.enter_context(closing(ClusterRunner(client, where.wait)))
         runner.await_workers()
         yield runner
+
+
+def _reuse_memory() -> None:
+    """glibc hands large blocks back to the system until it has seen a larger one freed, and a pass would fault
+    them in again for every partition."""
+    np.empty(31 * 2**20, np.uint8)

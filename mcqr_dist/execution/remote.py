@@ -212,7 +212,9 @@ class ClusterRunner(Runner):
             raise ClusterError(
                 f"Workers keep dying on the same task, most likely for lack of memory: {error}"
             ) from error
-        except (OSError, CancelledError, ClosedClientError) as error:
+        except (OSError, CancelledError, ClosedClientError, ValueError) as error:
+            if isinstance(error, ValueError) and "IOStream" not in str(error):
+                raise  # not Tornado's word for a connection that closed just before its TLS handshake
             if self.client.status == "running" and isinstance(error, OSError) and error.errno is not None:
                 raise  # a task's own error, such as a full disk
             cause = error if isinstance(error, OSError) else "the connection is closed"

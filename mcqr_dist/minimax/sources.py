@@ -16,6 +16,7 @@ from mcqr_dist.errors import InputError
 
 if TYPE_CHECKING:
     from mcqr_dist.data.location import Location
+    from mcqr_dist.data.stores import Arrays
 
 _LARGEST = 1e300  # sums and differences of larger numbers overflow
 
@@ -73,7 +74,7 @@ def open_arrays(x: Any, y: Any) -> Source:
 def open_store(location: "Location") -> Source:
     """A zarr group with arrays X and Y."""
     from mcqr_dist.data.members import Members
-    from mcqr_dist.data.stores import stored_origin
+    from mcqr_dist.data.stores import Arrays, stored_origin
 
     members = Members(location)
     shapes = {name: members.shape(name) for name in "XY"}
@@ -82,7 +83,7 @@ def open_store(location: "Location") -> Source:
     if (origin := stored_origin(members)) and origin.weights:
         raise InputError(f"{location} was converted with --weights, and the classifier takes none.")
     covariates, [label] = column_names(members.labels("X"), p, "X"), column_names(members.labels("Y") or ["Y"], 1, "Y")
-    read = partial(_read, location, shapes, covariates, label)
+    read = partial(_read, Arrays(location, shapes), covariates, label)
     pieces = [Piece(partial(read, *span)) for span in row_ranges(n, p + 1, members.chunk_rows("X"))]
     probe = partial(_checksum, partial(read, 0, min(64, n)))
     return Source(str(location), pieces, covariates, label, n, False, probe, origin.encoding if origin else None)
@@ -97,12 +98,8 @@ def _shape(shapes: dict[str, tuple[int, ...]], where: str) -> tuple[int, int]:
     return n, p
 
 
-def _read(
-    location: "Location", shapes: dict[str, tuple[int, ...]], covariates: list[str], label: str, start: int, stop: int
-) -> Labelled:
-    from mcqr_dist.data.stores import read_block
-
-    return _labelled(covariates, label, start, **read_block(location, shapes, start, stop))
+def _read(arrays: "Arrays", covariates: list[str], label: str, start: int, stop: int) -> Labelled:
+    return _labelled(covariates, label, start, **arrays.read(start, stop))
 
 
 def _checksum(read: Callable[[], Labelled]) -> int:

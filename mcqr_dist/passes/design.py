@@ -54,7 +54,7 @@ def moments(rows: Rows) -> Moments:
     shares = weights / weight
     with np.errstate(over="ignore", invalid="ignore"):
         # Measured from the first row, a constant column has a scatter of exactly zero.
-        x = np.subtract(rows.x.T, rows.x[0, :, None], order="C")
+        x = centred(rows.x, rows.x[0])
         mean = x @ shares
         x -= mean[:, None]
         if rows.weights is not None:
@@ -66,6 +66,14 @@ def moments(rows: Rows) -> Moments:
         _absorb(state, np.ascontiguousarray(values).view(np.uint64))
     means = (rows.x[0] + mean, scatter, shares @ rows.y)
     return Moments(n, rows.n_dropped, rows.reasons, weight, squares, *means, int(state.sum()))
+
+
+def centred(x: Floats, centre: Floats) -> Floats:
+    """(x - centre)ᵀ for x (n, p), transposed in runs that stay in cache."""
+    out, size = np.empty(x.shape[::-1]), max(256, 2**16 // len(centre))
+    for start in range(0, len(x), size):
+        np.subtract(x[start : start + size].T, centre[:, None], out=out[:, start : start + size])
+    return out
 
 
 @kernel
@@ -135,7 +143,7 @@ class Columns:
 
 
 def whiten(basis: Basis, rows: Rows) -> Columns:
-    z = basis.whitener @ np.subtract(rows.x.T, basis.mean[:, None], order="C")
+    z = basis.whitener @ centred(rows.x, basis.mean)
     weights = np.full(len(rows.index), 1 / basis.weight) if rows.weights is None else rows.weights / basis.weight
     return Columns(z, np.ascontiguousarray(rows.y.T), weights, np.einsum("ij,ij->j", z, z), rows.index, rows.groups)
 

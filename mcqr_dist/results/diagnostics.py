@@ -9,6 +9,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
 from mcqr_dist.passes.applying import Application, Applied
+from mcqr_dist.passes.design import centred
 from mcqr_dist.passes.frame import colour_of
 from mcqr_dist.randomness import uniform
 from mcqr_dist.results.record import Record
@@ -82,7 +83,7 @@ def survey(fit: Record, application: Application, top: int) -> Survey:
     def look(applied: Applied) -> tuple[Scored, Floats, Floats]:
         (radius, distance), index = applied.measures, applied.block.index
         with np.errstate(over="ignore", invalid="ignore"):
-            z = whitener @ np.subtract(applied.block.x.T, mean[:, None], order="C")
+            z = whitener @ centred(applied.block.x, mean)
             keys, leverage = uniform(index) + 0 * radius, (1 + np.einsum("ij,ij->j", z, z)) / fit.n_rows + 0 * radius
         at = keep(keys, leverage)
         drawn = np.vstack([keys[at], leverage[at], index[at], distance[at], applied.residuals[:, at]])

@@ -22,12 +22,11 @@ from mcqr_dist.solver.certificate import Solution, Yardstick
 from mcqr_dist.solver.intercept import SOFTENING, find_centre
 from mcqr_dist.solver.prices import Smooth, narrow, share_prices
 from mcqr_dist.solver.stages import BLOCKS, PRICES, Stages, Watch
-from mcqr_dist.solver.standardise import Standard, standardise
+from mcqr_dist.solver.standardise import Standard, frame_rows, standardise
 from mcqr_dist.solver.start import climb
 
-_SAMPLE_ROWS = 40_000  # the largest subsample that the driver holds
-_FRAME_ROWS = 4096
-_SMALL_CELLS = 2**15  # rows times reference points up to which exact matching is the faster way to finish
+_SAMPLE_ROWS = 40_000  # the driver holds a subsample of up to this many rows, or as many as the frame needs
+_SMALL_CELLS = 2**14  # rows times reference points up to which exact matching is the faster way to finish
 _TIGHT = 0.005  # with a smaller tol, any data that fits in one block is finished by exact matching
 
 
@@ -142,13 +141,13 @@ def _survey(
     dataset: Dataset, basis: Basis, moments: Moments, n: float, options: Options
 ) -> tuple[Residuals, Standard, Floats, float]:
     """Draw the sample and settle the frame. The same pass gives least squares and counts distinct rows."""
-    columns, frame_rows = dataset.columns(basis), max(_FRAME_ROWS, 30 * len(basis.mean))
-    size = max(min(moments.n_rows // 8, _SAMPLE_ROWS), frame_rows)
+    columns = dataset.columns(basis)
+    size = max(min(moments.n_rows // 8, _SAMPLE_ROWS), *frame_rows(moments.n_rows, len(basis.mean), dataset.width))
     draw = partial(Columns.sample, size=size, seed=options.seed) if moments.n_rows > 2 * size else _whole
     counts = [Distinct.of] if dataset.source.origin.groups else []
     drawn, linear, *distinct = columns.totals(draw, partial(least_squares, moments.y_mean), *counts)
     sample = drawn.normalised()
-    standard = standardise(sample.thinned(frame_rows, options.seed), columns, moments.n_rows, n, options.standardize)
+    standard = standardise(sample, columns, moments.n_rows, n, options)
     return in_frame(standard.frame, sample), standard, linear, min([n, *(rows.count() for rows in distinct)])
 
 
@@ -162,7 +161,7 @@ def _is_small(n_rows: int, p: int, terms: list[Term], options: Options) -> bool:
     rounded = options.standardize and any(bands.smooths_rounding(term, options.tol) for term in terms)
     if n_rows > options.block_size or rounded:
         return False
-    return options.tol < _TIGHT or (cells <= _SMALL_CELLS and unknowns <= 64)
+    return options.tol < _TIGHT or (cells <= _SMALL_CELLS and unknowns <= 32)
 
 
 def _require_block_size(rows: int, terms: list[Term]) -> None:

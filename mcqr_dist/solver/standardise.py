@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats
+from mcqr_dist.options import Options
 from mcqr_dist.passes.design import Columns
 from mcqr_dist.passes.frame import Frame, FrameSums, frame_sums
 from mcqr_dist.passes.sweeps import Sweeps
@@ -54,9 +55,16 @@ class Standard(NamedTuple):
         return self.frame.whitener * np.hypot(self.grain.step, self.grain.tiny_scale)
 
 
-def standardise(sample: Columns, everything: Sweeps[Columns], n_rows: int, n: float, whiten: bool) -> Standard:
+def frame_rows(n_rows: int, p: int, width: int) -> tuple[int, int]:
+    """The rows on which to find the frame, and those on which to refine it so that one correction is enough."""
+    few = max(4096, 30 * p)
+    return few, max(few, min(n_rows // 150, int(30 * np.sqrt(n_rows)), 2**22 // width))
+
+
+def standardise(drawn: Columns, everything: Sweeps[Columns], n_rows: int, n: float, options: Options) -> Standard:
     """Settle the frame on a sample, then correct it to the solution on all rows, which row order cannot move."""
-    (d, _), p = sample.y.shape, len(sample.z)
+    d, p, whiten = len(drawn.y), len(drawn.z), options.standardize
+    sample, larger = (drawn.thinned(size, options.seed) for size in frame_rows(n_rows, p, p + d))
     grain = Grain(*np.transpose([_grain(values, sample) for values in sample.y]))
     # The pilot fits p + 1 rows almost exactly, which must not pass for a small scale or a flat shape.
     level = _LEVEL * min(1.0, max(n - p - 1, 1) / (0.8 * n))
@@ -70,7 +78,10 @@ def standardise(sample: Columns, everything: Sweeps[Columns], n_rows: int, n: fl
         if d == 1 and not grain.step.any() and not separate:  # a lone continuous response's scale changes no slope
             return frame
         if whiten and len(sample) < n_rows:
-            return pilot.correct(pilot.iterate(frame, 0.01), everything, n)
+            start, refiner = pilot.iterate(frame, 0.01), replace(pilot, sample=larger)
+            if len(larger) > 2 * len(sample):
+                start = refiner.iterate(start, 0.3 / np.sqrt(len(larger)))
+            return refiner.correct(start, everything, n)
         return pilot.iterate(frame, 5e-4)
 
     shaped = settled(replace(pilot, separately=False)) if whiten and not separate and n >= 5 * (p + 1 + d) else None
@@ -122,8 +133,8 @@ class _Pilot:
             whole, part = everything.totals(query)[0], query(self.sample)
             shift = FrameSums(whole.pull - part.pull, whole.shape - part.shape, whole.level - part.level, None)
             previous, frame = frame, self.iterate(frame, min(1e-3, 0.1 / np.sqrt(n)), shift)
-            # Each correction leaves about a twentieth of the error that it removes.
-            if _distance(previous, frame) < 6 / np.sqrt(n):
+            # A correction leaves about 3/√(the sample's rows) of the error that it removes.
+            if _distance(previous, frame) < 0.1 * np.sqrt(len(self.sample) / n):
                 break
         return frame
 

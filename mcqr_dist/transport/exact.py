@@ -39,7 +39,16 @@ def match_block(residuals: Floats, weights: Floats, points: Floats, warm: Floats
     start = None if warm is None else (np.zeros(n), np.zeros(m))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="numItermax")
-        plan, log = _emd()(mass, np.full(m, 1 / m), costs, numItermax=MAX_PIVOTS, log=True, potentials_init=start)
+        plan, log = _emd()(
+            mass,
+            np.full(m, 1 / m),
+            costs,
+            numItermax=MAX_PIVOTS,
+            log=True,
+            center_dual=False,
+            check_marginals=False,
+            potentials_init=start,
+        )
     if log["result_code"] != 1:
         raise SolverError(f"POT's emd did not solve a block of {n:,} rows: {log['warning']}")
     prices = -scale * log["v"] + (0 if warm is None else warm)

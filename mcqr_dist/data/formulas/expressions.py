@@ -14,6 +14,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.data.rows import label_of
 from mcqr_dist.data.tables.batches import Batch, Use
 from mcqr_dist.data.tables.cells import Labels
+from mcqr_dist.data.tables.table import fold
 from mcqr_dist.errors import InputError
 
 MAX_DEGREE = 10
@@ -80,7 +81,7 @@ class Node:
                 case "poly":
                     return np.asarray(self.state, float) @ powers(inputs[0], self.detail)
                 case "lower":
-                    return Labels.of(inputs[0].codes, [name.lower() for name in inputs[0].names])
+                    return Labels.of(inputs[0].codes, [*map(fold, inputs[0].names)])
                 case "levels":
                     levels, codes = np.unique(inputs[0], return_inverse=True)
                     return Labels.of(codes, [label_of(v) if np.isfinite(v) else None for v in levels.tolist()])

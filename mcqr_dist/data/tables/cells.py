@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ from mcqr_dist.errors import InputError
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")
 _NO_NUMBER = (*_NO_LABEL, "none", ".", "-", "--", "–", "—", "?", "#div/0!", "#value!", "#num!", "\\n")
+_DATE_FORMS = ("%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d{1,4}[/.-]\d\d?[/.-]\d{2,4}\b")
 
 
@@ -111,7 +113,7 @@ class Cells:
             return None
         if not isinstance(value, str):
             return label_of(value)
-        value = " ".join(value.split())
+        value = " ".join(normalize("NFC", value).split())
         if self.notation is None:
             return value or None
         if value.casefold() in _NO_LABEL:
@@ -129,10 +131,15 @@ class Cells:
             raise InputError(f"days({quoted(self.name)}) needs dates, but the column holds {self.values.type}.")
         dates = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
         if len(bad := np.flatnonzero(dates.isna() & cells.notna())):
-            raise InputError(
-                f"In {self.name}, {self._where(bad[0])} has {cells.iloc[bad[0]]!r}. Only dates written year first, "
-                "as in 2024-01-31, are read: other orders are ambiguous."
-            )
+            readings = (pd.to_datetime(cells, format=form, utc=True, errors="coerce") for form in _DATE_FORMS)
+            whole = [reading for reading in readings if reading.count() == cells.count()]
+            if not whole or not whole[0].equals(whole[-1]):
+                cause = "The day could come first or second" if whole else "The column is not in one form of date"
+                raise InputError(
+                    f"In {self.name}, {self._where(bad[0])} has {cells.iloc[bad[0]]!r}. {cause}: "
+                    "write dates year first, as in 2024-01-31."
+                )
+            dates = whole[0]
         return ((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)
 
     def _where(self, at: int) -> str:

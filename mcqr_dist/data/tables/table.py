@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import NamedTuple
+from unicodedata import normalize
 
 import pyarrow as pa
 
@@ -42,7 +43,7 @@ class Table:
 
 
 def fold(name: str) -> str:
-    return " ".join(name.replace("\ufeff", "").split()).casefold()
+    return " ".join(normalize("NFKC", name).replace("\ufeff", "").split()).casefold()
 
 
 def matching(wanted: str, names: Sequence[str]) -> list[str]:
