@@ -25,7 +25,8 @@ NOISES = ("gaussian", "t2", "pareto", "banana", "pareto-mix", "gaussian-mix")
 REFERENCES = ("gaussian", "iid-gaussian", "cube", "spherical", "ball")
 
 
-def _option(default: Any, text: str, **details: Any) -> Any:
+def documented(default: Any, text: str, **details: Any) -> Any:
+    """A field that the command line turns into an option."""
     return field(default=default, metadata={"help": text, **details})
 
 
@@ -33,30 +34,32 @@ def _option(default: Any, text: str, **details: Any) -> Any:
 class Options:
     """Everything that defines a fit apart from the data. docs/reference.md describes each field."""
 
-    weights: Any = _option(None, "Column of sampling weights.", metavar="COL")
-    groups: Any = _option(None, "Columns whose combination marks dependent rows.", metavar="COL[,COL]")
-    serial: int | None = _option(None, "Rows fewer than this many apart may be dependent.", metavar="LENGTH", type=int)
-    seed: int = _option(0, "Seed for subsamples, random blocks, iid-gaussian and the bootstrap.")
-    tol: float = _option(0.02, "How close to the optimum to stop, in standard errors.")
-    level: float = _option(0.95, "Confidence level of the intervals.")
-    method: str = _option("auto", "blocks minimises the sum of exact block losses.", choices=("auto", "blocks"))
-    block_size: int = _option(1024, "Rows in a transport block.")
-    reference: Any = _option(
+    weights: Any = documented(None, "Column of sampling weights.", metavar="COL")
+    groups: Any = documented(None, "Columns whose combination marks dependent rows.", metavar="COL[,COL]")
+    serial: int | None = documented(
+        None, "Rows fewer than this many apart may be dependent.", metavar="LENGTH", type=int
+    )
+    seed: int = documented(0, "Seed for subsamples, random blocks, iid-gaussian and the bootstrap.")
+    tol: float = documented(0.02, "How close to the optimum to stop, in standard errors.")
+    level: float = documented(0.95, "Confidence level of the intervals.")
+    method: str = documented("auto", "blocks minimises the sum of exact block losses.", choices=("auto", "blocks"))
+    block_size: int = documented(1024, "Rows in a transport block.")
+    reference: Any = documented(
         None,
         f"{', '.join(REFERENCES)} or an m×d FILE.npy.  [default: gaussian; ball for pairs]",
         metavar="NAME",
     )
-    reference_size: int | None = _option(None, "Points in the reference.", metavar="M", type=int)
-    coupling: str = _option("auto", "Match all responses at once, or in pairs.", choices=("auto", "joint", "pairs"))
-    standardize: bool = _option(True, "Whiten the residuals and smooth over rounded responses.")
-    max_passes: int = _option(2000, "Give up after this many passes in one stage.")
-    allow_missing_chunks: bool = _option(False, "Read absent zarr chunks as the fill value.")
+    reference_size: int | None = documented(None, "Points in the reference.", metavar="M", type=int)
+    coupling: str = documented("auto", "Match all responses at once, or in pairs.", choices=("auto", "joint", "pairs"))
+    standardize: bool = documented(True, "Whiten the residuals and smooth over rounded responses.")
+    max_passes: int = documented(2000, "Give up after this many passes in one stage.")
+    allow_missing_chunks: bool = documented(False, "Read absent zarr chunks as the fill value.")
 
     def __post_init__(self) -> None:
         for option in fields(self):
             value, choices = getattr(self, option.name), option.metadata.get("choices")
-            if choices and value not in choices:
-                raise InputError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}.")
+            if choices:
+                require_choice(option.name, value, choices)
             if isinstance(option.default, bool) and value not in (True, False):
                 raise InputError(f"{option.name} must be True or False, not {value!r}.")
         require_between("tol", self.tol, 1e-8, 10)
@@ -83,9 +86,7 @@ class Options:
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
         """Build from keyword arguments, naming any that is unknown."""
-        known = [option.name for option in fields(cls)]
-        if unknown := sorted(given.keys() - known):
-            raise InputError(f"Unknown option {unknown[0]!r}. The model's options are {', '.join(known)}.")
+        require_known(cls, given, "The model's")
         return cls(**given)
 
 
@@ -94,10 +95,10 @@ class Where:
     """Where the work runs. With nothing set, it runs on this machine's cores."""
 
     client: Any = None
-    workers: int | None = _option(None, "Start this many local Dask processes.", metavar="N", type=int)
-    cluster: str | None = _option(None, "Use this cluster from `mcqr-dist cluster up`.", metavar="NAME")
-    scheduler: str | None = _option(None, "Use the Dask scheduler at this address.", metavar="ADDRESS")
-    wait: float = _option(60.0, "Seconds to wait while a cluster has no workers.")
+    workers: int | None = documented(None, "Start this many local Dask processes.", metavar="N", type=int)
+    cluster: str | None = documented(None, "Use this cluster from `mcqr-dist cluster up`.", metavar="NAME")
+    scheduler: str | None = documented(None, "Use the Dask scheduler at this address.", metavar="ADDRESS")
+    wait: float = documented(60.0, "Seconds to wait while a cluster has no workers.")
 
     def __post_init__(self) -> None:
         places = [name for name in ("client", "workers", "cluster", "scheduler") if getattr(self, name) is not None]
@@ -113,6 +114,17 @@ def split_where(given: dict[str, Any]) -> tuple[Where, dict[str, Any]]:
     names = {option.name for option in fields(Where)}
     rest = {name: value for name, value in given.items() if name not in names}
     return Where(**{name: given[name] for name in names & given.keys()}), rest
+
+
+def require_known(declared: type, given: dict[str, Any], whose: str) -> None:
+    known = [option.name for option in fields(declared)]
+    if unknown := sorted(given.keys() - known):
+        raise InputError(f"Unknown option {unknown[0]!r}. {whose} options are {', '.join(known)}.")
+
+
+def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def require_between(name: str, value: Any, low: float, high: float) -> None:

@@ -30,10 +30,7 @@ def test_fit_prints_and_saves_the_same_json_as_the_library(store, tmp_path):
 
 def test_a_terminal_shows_live_progress_and_a_labelled_table(store):
     screen, status = pexpect.run(
-        " ".join([*COMMAND, "fit", str(store)]),
-        withexitstatus=True,
-        timeout=120,
-        env=os.environ | {"TERM": "xterm"},
+        " ".join([*COMMAND, "fit", str(store)]), withexitstatus=True, timeout=120, env=os.environ | {"TERM": "xterm"}
     )
     text = screen.decode()
     assert status == 0
@@ -64,18 +61,7 @@ def test_bad_input_exits_2_and_creates_nothing(store, tmp_path):
 
 @pytest.mark.parametrize("where", [[], ["--workers", "2"]])
 def test_workers_stay_on_loopback_and_ctrl_c_leaves_nothing_behind(store, tmp_path, where):
-    command = [
-        *COMMAND,
-        "fit",
-        store,
-        "--method",
-        "blocks",
-        "--tol",
-        "1e-6",
-        "--out",
-        tmp_path / "fit.json",
-        *where,
-    ]
+    command = [*COMMAND, "fit", store, "--method", "blocks", "--tol", "1e-6", "--out", tmp_path / "fit.json", *where]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         assert any("exact blocks" in line for line in process.stderr)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]

@@ -10,7 +10,15 @@ from mcqr_dist.api.fitting import announced, fit_dataset, opened
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, plain
 from mcqr_dist.inference.bootstrap import Draws, multiplier_draws, refit_draws
-from mcqr_dist.options import BOOTSTRAPS, INTERVALS, MAX_DRAWN_VALUES, Options, require_count, split_where
+from mcqr_dist.options import (
+    BOOTSTRAPS,
+    INTERVALS,
+    MAX_DRAWN_VALUES,
+    Options,
+    require_choice,
+    require_count,
+    split_where,
+)
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.results.building import describe, saved_options
@@ -44,8 +52,8 @@ def bootstrap(
     require_count("replicates", replicates, 2, 10**6)
     require_count("first_replicate", first_replicate, 0, 2**40)
     for name, value, choices in (("kind", kind, BOOTSTRAPS), ("interval", interval, INTERVALS)):
-        if value not in (None, *choices):
-            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        if value is not None:
+            require_choice(name, value, choices)
     where, given = split_where(options)
     earlier = from_fit if from_fit is None or isinstance(from_fit, Fit) else load(from_fit)
     model = asked = Options.of(given)

@@ -102,7 +102,7 @@ def down(name: str) -> None:
         with suppress(psutil.NoSuchProcess):
             keeper.terminate()
             deadline = time.monotonic() + _STOP_SECONDS
-            while record.process() is not None:
+            while keeper.is_running() and keeper.status() != psutil.STATUS_ZOMBIE:
                 if time.monotonic() > deadline:
                     keeper.kill()  # its workers end when their pipes close
                     break

@@ -3,12 +3,12 @@
 import os
 import re
 import sys
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import MAX_WORKERS, _option, require_count
+from mcqr_dist.options import MAX_WORKERS, documented, require_choice, require_count, require_known
 
 KINDS = ("local", "ssh", "slurm", "pbs")
 BATCH_KINDS = ("slurm", "pbs")
@@ -35,28 +35,26 @@ _HOST = r"\w[\w.:@/-]*"
 class Plan:
     """Every worker is one process with one thread."""
 
-    kind: str = _option("local", "Where the workers run.", choices=KINDS)
-    workers: Any = _option(
+    kind: str = documented("local", "Where the workers run.", choices=KINDS)
+    workers: Any = documented(
         None, "Worker processes.  [default: one for each core, SSH host or core of one job]", metavar="N", type=int
     )
-    hosts: Any = _option(None, "SSH destinations, among which the workers are shared out.", metavar="HOST[,HOST]")
-    ssh_config: Any = _option(None, "Use this in place of ~/.ssh/config.", metavar="FILE")
-    queue: str | None = _option(None, "Queue or partition of the jobs.", metavar="NAME")
-    account: str | None = _option(None, "Account that the jobs are charged to.", metavar="NAME")
-    walltime: str | None = _option(None, "Time limit of a job.  [default: 00:30:00]", metavar="HH:MM:SS")
-    cores: Any = _option(None, "Cores, and so workers, in a job.  [default: 1]", metavar="N", type=int)
-    memory: str | None = _option(
+    hosts: Any = documented(None, "SSH destinations, among which the workers are shared out.", metavar="HOST[,HOST]")
+    ssh_config: Any = documented(None, "Use this in place of ~/.ssh/config.", metavar="FILE")
+    queue: str | None = documented(None, "Queue or partition of the jobs.", metavar="NAME")
+    account: str | None = documented(None, "Account that the jobs are charged to.", metavar="NAME")
+    walltime: str | None = documented(None, "Time limit of a job.  [default: 00:30:00]", metavar="HH:MM:SS")
+    cores: Any = documented(None, "Cores, and so workers, in a job.  [default: 1]", metavar="N", type=int)
+    memory: str | None = documented(
         None, "Memory of a job [default: 2GiB a core], or else of a worker [default: a core's share].", metavar="SIZE"
     )
-    python: Any = _option(None, "The workers' Python.  [default: the path of this one]", metavar="PATH")
-    listen: str | None = _option(None, "Address of this machine that the workers can reach.", metavar="ADDRESS")
+    python: Any = documented(None, "The workers' Python.  [default: the path of this one]", metavar="PATH")
+    listen: str | None = documented(None, "Address of this machine that the workers can reach.", metavar="ADDRESS")
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Plan":
         """Check keyword arguments and fill in the defaults."""
-        known = [option.name for option in fields(cls)]
-        if unknown := sorted(given.keys() - known):
-            raise InputError(f"Unknown option {unknown[0]!r}. A cluster's options are {', '.join(known)}.")
+        require_known(cls, given, "A cluster's")
         plan = cls(**given)
         plan._check_words()
         hosts, cores = plan._host_list(), 1 if plan.cores is None else plan.cores
@@ -80,8 +78,7 @@ class Plan:
         require_count("workers", count, 0, MAX_WORKERS if self.kind == "local" else MAX_REMOTE_WORKERS)
 
     def _check_words(self) -> None:
-        if self.kind not in KINDS:
-            raise InputError(f"kind must be one of {', '.join(KINDS)}, not {self.kind!r}.")
+        require_choice("kind", self.kind, KINDS)
         for name, kinds in _APPLIES_TO.items():
             if getattr(self, name) is not None and self.kind not in kinds:
                 raise InputError(f"{name} goes with kind {' or '.join(kinds)}, and this cluster is {self.kind}.")

@@ -28,11 +28,7 @@ class Location:
             return cls(absolute(data), "", allow_missing)
         store = data.store
         if isinstance(store, LocalStore | ZipStore):
-            return cls(
-                absolute(store.root if isinstance(store, LocalStore) else store.path),
-                data.path,
-                allow_missing,
-            )
+            return cls(absolute(store.root if isinstance(store, LocalStore) else store.path), data.path, allow_missing)
         return cls(store, data.path, allow_missing)
 
     def __str__(self) -> str:

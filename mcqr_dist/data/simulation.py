@@ -7,7 +7,7 @@ from scipy.special import ndtr
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import NOISES, require_between, require_count, require_shape
+from mcqr_dist.options import NOISES, require_between, require_choice, require_count, require_shape
 
 
 def toeplitz(base: float, size: int) -> Floats:
@@ -28,8 +28,7 @@ class Design:
         for name in ("covariates", "responses", "seed"):
             require_count(name, getattr(self, name), 0)
         require_shape(self.covariates, self.responses)
-        if self.noise not in NOISES:
-            raise InputError(f"noise must be one of {', '.join(NOISES)}, not {self.noise!r}.")
+        require_choice("noise", self.noise, NOISES)
         if self.noise == "banana" and self.responses < 2:
             raise InputError("Banana noise needs at least two responses.")
         if self.contamination is not None:
@@ -55,9 +54,7 @@ class Design:
 
         def mixture(usual: Floats, outlying: Floats) -> Floats:
             return np.where(
-                rng.random((n, 1)) < (0.1 if self.contamination is None else self.contamination),
-                outlying,
-                usual,
+                rng.random((n, 1)) < (0.1 if self.contamination is None else self.contamination), outlying, usual
             )
 
         match self.noise:

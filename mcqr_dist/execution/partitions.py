@@ -54,11 +54,7 @@ class Partitions(Generic[T]):
         graph: Graph = {}
         for shared in {id(item.dask): item.dask for _, inputs in pieces for item in inputs}.values():
             graph.update(shared)
-        return cls(
-            runner,
-            graph,
-            [_Recipe((load,), tuple(TaskRef(i.key) for i in inputs)) for load, inputs in pieces],
-        )
+        return cls(runner, graph, [_Recipe((load,), tuple(TaskRef(i.key) for i in inputs)) for load, inputs in pieces])
 
     def map(self, function: Callable[[T], R]) -> "Partitions[R]":
         recipes = [_Recipe((*steps, function), inputs) for steps, inputs in self.recipes]

@@ -36,6 +36,5 @@ def runner_at(where: Where) -> Iterator[Runner]:
 
 
 def _reuse_memory() -> None:
-    """glibc hands large blocks back to the system until it has seen a larger one freed, and a pass would fault
-    them in again for every partition."""
+    """Until glibc has seen a large block freed, it unmaps each partition's arrays, and the next faults them in."""
     np.empty(31 * 2**20, np.uint8)

@@ -23,7 +23,7 @@ _BOUNDS = ("lower_bound", "upper_bound", "argmax_lower_bound", "argmax_upper_bou
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Model:
-    """docs/classifier.md describes each field."""
+    """docs/formats.md describes each field."""
 
     label: str
     classes: Any

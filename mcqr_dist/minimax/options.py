@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import _option, require_between, require_count
+from mcqr_dist.options import documented, require_between, require_count
 
 MAX_CLASSES = 50
 MAX_FEATURES = 2048  # over all classes; the linear program has a row for each
@@ -15,13 +15,13 @@ FEATURES = ("thresholds", "linear")
 class ClassifierOptions:
     """Everything that defines a classifier apart from the data. docs/classifier.md describes each field."""
 
-    features: str = _option("thresholds", "Splits of one covariate at a time, or the covariates.", choices=FEATURES)
-    max_features: int = _option(400, "The most threshold features, over all classes.")
-    width: float = _option(0.25, "Expectations lie within this over √n of the means; 0 takes the means as exact.")
-    confidence: float | None = _option(None, "Use Hoeffding's width at this confidence.", metavar="P", type=float)
-    seed: int = _option(0, "Seed for the sample that places the thresholds on large data.")
-    max_passes: int = _option(2000, "Give up after this many passes for one bound.")
-    allow_missing_chunks: bool = _option(False, "Read absent zarr chunks as the fill value.")
+    features: str = documented("thresholds", "Splits of one covariate at a time, or the covariates.", choices=FEATURES)
+    max_features: int = documented(400, "The most threshold features, over all classes.")
+    width: float = documented(0.25, "Expectations lie within this over √n of the means; 0 takes the means as exact.")
+    confidence: float | None = documented(None, "Use Hoeffding's width at this confidence.", metavar="P", type=float)
+    seed: int = documented(0, "Seed for the sample that places the thresholds on large data.")
+    max_passes: int = documented(2000, "Give up after this many passes for one bound.")
+    allow_missing_chunks: bool = documented(False, "Read absent zarr chunks as the fill value.")
 
     def __post_init__(self) -> None:
         if self.features not in FEATURES:

@@ -63,12 +63,7 @@ class PriceQuery:
         pilot, points = rows.y[self.term.columns], self.term.points
         residuals, bands = np.subtract(pilot, self.slopes @ rows.z, order="C"), self.band.of(pilot, rows)
         coupling = shared.assign(residuals, bands, points, self.prices)
-        return (
-            coupling,
-            shared.tally(coupling, residuals, bands, rows.weights, points, self.prices),
-            residuals,
-            bands,
-        )
+        return (coupling, shared.tally(coupling, residuals, bands, rows.weights, points, self.prices), residuals, bands)
 
     def _sums(self, rows: Residuals) -> PriceSums:
         coupling, tally, residuals, bands = self.couple(rows)

@@ -44,12 +44,7 @@ class Units:
     def of(cls, scores: Floats, matched: Floats, rows: Columns, length: int | None) -> "Units":
         """`scores` (d·p + d, n) and `matched` (d, n) are already weighted."""
         features = np.vstack(
-            [
-                scores,
-                matched,
-                rows.z * rows.weights,
-                rows.weights * [np.ones(len(rows)), rows.leverage, rows.weights],
-            ]
+            [scores, matched, rows.z * rows.weights, rows.weights * [np.ones(len(rows)), rows.leverage, rows.weights]]
         ).T
         shape, span = (len(matched), len(rows.z)), (int(rows.index[0]), int(rows.index[-1]))
         if length is None:

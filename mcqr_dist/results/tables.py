@@ -45,18 +45,7 @@ def shown(error: float, *values: float) -> list[str]:
 def cells(fit: Record) -> list[list[str]]:
     """The header and the rows."""
     percent = f"{100 * fit.level:g}%"
-    rows = [
-        [
-            "response",
-            "term",
-            "estimate",
-            "std error",
-            f"{percent} lower",
-            f"{percent} upper",
-            "p",
-            "least squares",
-        ]
-    ]
+    rows = [["response", "term", "estimate", "std error", f"{percent} lower", f"{percent} upper", "p", "least squares"]]
     for response, term, estimate, error, lower, upper, p, linear in zip(*columns(fit).values(), strict=True):
         *figures, beside = shown(error, estimate, error, lower, upper, linear)
         rows.append([response, term, *figures, "<0.001" if p < 0.001 else f"{p:.3f}", beside])

@@ -26,12 +26,7 @@ class _Cut(NamedTuple):
 
 
 def match_blocks(
-    yardstick: Yardstick,
-    start: Solution,
-    curvature: Floats,
-    size: int,
-    max_passes: int,
-    watch: Watch,
+    yardstick: Yardstick, start: Solution, curvature: Floats, size: int, max_passes: int, watch: Watch
 ) -> Search[Solution]:
     """Minimise the sum of exact block losses. `curvature` (k·p, k·p) estimates its Hessian and sets the metric."""
     term, shape = yardstick.term, start.slopes.shape

@@ -63,9 +63,8 @@ def curvature(coupling: Coupling, stiffness: Floats, z: Floats, points: Floats, 
     prices, cross = np.zeros((m, m)), np.zeros((m, k, p))
     shared = int(np.count_nonzero(np.diff(coupling.starts) > 1))
     chosen, spread = np.empty(shared, np.intp), np.empty((k, k, shared))
-    used = _curvature(
-        *coupling[:2], stiffness, z, np.ascontiguousarray(points.T), effort, prices, cross, chosen, spread
-    )
+    axes = np.ascontiguousarray(points.T)
+    used = _curvature(coupling.starts, coupling.targets, stiffness, z, axes, effort, prices, cross, chosen, spread)
     rows = z.take(chosen[:used], axis=1).astype(gram_precision(p, used // k), copy=False)
     spread = spread[:, :, :used]
 

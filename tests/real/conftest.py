@@ -71,10 +71,11 @@ def ssh_config(tmp_path_factory):
     (folder / "known").write_text(f"node2,node3 {(folder / 'host.pub').read_text()}")
     (folder / "sshd").write_text(
         f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nStrictModes no\nPidFile none\n"
-        "PasswordAuthentication no\nKbdInteractiveAuthentication no\nUsePAM yes\n"
+        "PasswordAuthentication no\nKbdInteractiveAuthentication no\nUsePAM yes\nAcceptEnv OPENBLAS_*\n"
     )
     (folder / "config").write_text(
         f"IdentityFile {folder}/user\nIdentitiesOnly yes\nUserKnownHostsFile {folder}/known\nUpdateHostKeys no\n"
+        "SendEnv OPENBLAS_*\n"  # another BLAS kernel would round differently
     )
     Path("/run/hidden").mkdir()
     with ExitStack() as daemons:

@@ -16,6 +16,10 @@ from tests.real.containers import DEPLOY, containers, image_environment
 from tests.real.support import eventually, greets, listening, succeed
 
 
+def network_of(process):
+    return Path(f"/proc/{process.pid}/ns/net").readlink()
+
+
 @pytest.mark.parametrize("system", ["compose", "kubernetes"])
 def test_the_commands_fit_over_tls(system, store, tmp_path):
     subprocess.run([DEPLOY / "make-keys", tmp_path / "tls"], check=True)
@@ -34,11 +38,13 @@ def test_the_commands_fit_over_tls(system, store, tmp_path):
         eventually(lambda: accepts("scheduler", 8786))
         running.enter_context(daemon("ip", "netns", "exec", "node2", *command["worker"]))
         subprocess.run(["ip", "netns", "exec", "node3", *command["fit"]], check=True, timeout=300)
-        ports = listening(set(psutil.Process().children(recursive=True)) - others)
         reachable = {
-            ("head" if host in ("0.0.0.0", "::") else host, port) for host, port in ports if host != "127.0.0.1"
+            ("head" if network_of(process) == network_of(psutil.Process()) else "node2", port)
+            for process in set(psutil.Process().children(recursive=True)) - others
+            for host, port in listening([process])
+            if host != "127.0.0.1"
         }
-        assert {host for host, _ in reachable} == {"head", "10.77.0.2"}
+        assert {host for host, _ in reachable} == {"head", "node2"}
         for port in reachable:
             assert greets(port, tmp_path / "tls" / "tls.pem")
             assert not greets(port)

@@ -37,7 +37,7 @@ def test_two_hosts_give_the_in_process_numbers_and_down_ends_everything(home, ss
     assert len(json.loads(succeed("cluster", "scale", "pair", 3, "--json"))["workers"]) == 3
     started = members("pair")
     succeed("cluster", "down", "pair")
-    assert all(map(is_gone, started))
+    assert [member.cmdline() for member in started if not is_gone(member)] == []
 
 
 def test_an_unknown_host_key_is_refused_whatever_the_configuration_says(home, ssh_config, tmp_path):
