@@ -9,7 +9,7 @@ from numba.core import event
 
 from mcqr_dist.progress import Listener, Progress
 
-_SETTINGS = {"nogil": True, "fastmath": {"contract", "reassoc", "nsz", "arcp"}, "error_model": "numpy"}
+_SETTINGS: Any = {"nogil": True, "fastmath": {"contract", "reassoc", "nsz", "arcp"}, "error_model": "numpy"}
 
 
 def kernel(function: Callable[..., Any]) -> Any:

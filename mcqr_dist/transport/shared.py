@@ -194,7 +194,7 @@ def _project(scores: Floats, pivot: float, band: float, targets: Integers, share
     for j in range(len(scores)):
         near[count], points[count] = (scores[j] - pivot) / band, j
         count = np.uint32(count + (scores[j] - pivot > -band))
-    level, kept, previous = -1.0, np.int64(count) + 1, np.int64(count) + 2
+    level, kept, previous = -1.0, len(scores) + 1, len(scores) + 2
     while kept < previous:
         total, previous, kept = 0.0, kept, 0
         for at in range(count):
@@ -206,7 +206,7 @@ def _project(scores: Floats, pivot: float, band: float, targets: Integers, share
         share = near[at] - level
         near[stop], points[stop] = share, points[at]
         stop = np.uint32(stop + (share > 0))
-    return start + np.int64(stop)
+    return start + int(stop)
 
 
 @kernel
