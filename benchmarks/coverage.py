@@ -81,4 +81,4 @@ def tabulate(results, *methods):
 if __name__ == "__main__":
     with study(__doc__, 300) as repeat:
         tabulate(((case, repeat(analytic, *case)) for case in CASES), "sandwich", "multiplier")
-        tabulate(((case, repeat(refit, *case, share=0.4)) for case in REFITTED), "refit")
+        tabulate(((case, repeat(refit, *case, share=0.5)) for case in REFITTED), "refit")

@@ -86,7 +86,8 @@ def bootstrap(
         if kind == "multiplier":
             draws |= multiplier_draws(base.estimates, base.all_std_errors, base.correlation, seed, missing)
         else:
-            for batch in _reported(refit_draws(dataset, solved, model, seed, missing), dataset, len(draws), replicates):
+            batches = refit_draws(dataset, solved, model, base.errors["inflation"], seed, missing)
+            for batch in _reported(batches, dataset, len(draws), replicates):
                 if checkpoint is not None:
                     checkpoint.append(batch)
                 draws |= batch

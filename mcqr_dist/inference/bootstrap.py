@@ -14,15 +14,13 @@ from mcqr_dist.passes.design import Basis
 from mcqr_dist.passes.frame import Frame, Residuals
 from mcqr_dist.passes.reweighting import reweighted
 from mcqr_dist.passes.sweeps import Search, Sweeps, together
-from mcqr_dist.solver import bands
 from mcqr_dist.solver.certificate import Yardstick
 from mcqr_dist.solver.intercept import find_centre
-from mcqr_dist.solver.prices import Smooth, narrow, share_prices
+from mcqr_dist.solver.prices import Smooth, share_prices
 from mcqr_dist.solver.solve import Solved, in_data_units
 
 Draws = dict[int, Floats | None]  # by replicate: intercepts and slopes (d, 1 + p), or None if it did not converge
 
-_SMOOTHING_TOL = 0.15  # a replicate is solved as a fit with this tol would be: the error adds about 1% to a variance
 _TOL = 0.06  # for each coefficient
 _BATCH = 8
 _BATCH_BYTES = 2**26
@@ -51,7 +49,8 @@ class _Refit:
     yardsticks: list[Yardstick]
     starts: list[Smooth]
     slopes: Floats
-    inflation: list[float]
+    block_inflation: list[float]
+    inflation: float
     centre: Floats
     softening: float
     frame: Frame
@@ -71,20 +70,24 @@ class _Refit:
                 for yardstick, start in zip(self.yardsticks, self.starts, strict=True)
             ]
         )
-        moves = zip(ends, self.starts, self.inflation, strict=True)
+        moves = zip(ends, self.starts, self.block_inflation, strict=True)
         slopes = self.slopes + np.vstack(
             [(end.solution.slopes - start.solution.slopes) * by for end, start, by in moves]
         )
         n, tol = self.yardsticks[0].n, _TOL * np.sqrt(len(slopes))
         centre, centred = yield from find_centre(slopes, self.centre, self.softening, n, tol)
         converged = centred and all(end.solution.converged for end in ends)
+        slopes, centre = (at + self.inflation * (to - at) for at, to in ((self.slopes, slopes), (self.centre, centre)))
         return in_data_units(self.frame, self.basis, slopes, centre) if converged else None
 
 
 def refit_draws(
-    dataset: Dataset, solved: Solved, options: Options, seed: int, numbers: Sequence[int]
+    dataset: Dataset, solved: Solved, options: Options, inflation: float, seed: int, numbers: Sequence[int]
 ) -> Iterator[Draws]:
-    """Solve the replicates again under exponential weights, and yield them as they finish."""
+    """Solve the replicates again under exponential weights, and yield them as they finish.
+
+    They scatter as the fitted rows' scores do, which the fit has shrunk, so their moves get the same `inflation`.
+    """
     p = solved.slopes.shape[1]
     searches = [
         _base(Yardstick(term, solved.n_distinct, _TOL), wide, options)
@@ -95,6 +98,7 @@ def refit_draws(
         solved.residuals.run(searches),
         solved.slopes,
         block_inflation(solved, options),
+        inflation,
         solved.centre,
         solved.softening,
         solved.standard.frame,
@@ -111,11 +115,10 @@ def refit_draws(
 
 
 def _base(yardstick: Yardstick, wide: Smooth, options: Options) -> Search[Smooth]:
-    """The fit under the replicates' band. Their moves are measured from it."""
-    band = bands.final(yardstick, wide, _SMOOTHING_TOL)
-    if wide.tol <= _TOL and wide.band.is_close_to(band):
+    """The point that moves are measured from. Under a narrower band than this, replicates would scatter too little."""
+    if wide.tol <= _TOL:
         return wide
-    return (yield from narrow(yardstick, wide, band, options.max_passes, _unwatched))
+    return (yield from share_prices(yardstick, wide, wide.band, options.max_passes, _unwatched))
 
 
 def _unwatched(moment: float) -> None:

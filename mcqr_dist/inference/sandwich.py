@@ -10,6 +10,7 @@ from mcqr_dist.options import Options
 from mcqr_dist.passes.location import LocationQuery
 from mcqr_dist.passes.prices import PriceQuery
 from mcqr_dist.passes.scores import Largest, ScoreQuery, ScoreSums
+from mcqr_dist.passes.units import row_inflation
 from mcqr_dist.solver.newton import solve
 from mcqr_dist.solver.solve import Solved
 
@@ -21,6 +22,7 @@ class Sandwich(NamedTuple):
     n_groups: int | None
     serial_correlation: float  # of neighbouring rows' scores, if it is beyond doubt
     leverage: Largest
+    inflation: float  # what a typical unit's score was multiplied by, for the fit's lean towards it
 
 
 def sandwich(solved: Solved, options: Options) -> Sandwich:
@@ -33,7 +35,7 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
     location = LocationQuery(solved.slopes, solved.centre, solved.softening)
     bandwidth = 0.7 * solved.n_distinct ** (-1 / 3)
     sums: ScoreSums = solved.residuals.totals(ScoreQuery(prices, list(pulls), location, bandwidth, options.serial))[0]
-    meat, blind, count = sums.squares if sums.units is None else sums.units.squares()  # type: ignore[misc]
+    meat, blind, count, leverage = sums.squares if sums.units is None else sums.units.squares()  # type: ignore[misc]
     meat[: d * p, : d * p] += np.kron(np.eye(d), blind)
 
     # From scores to moves of the slopes, from those and the signs to moves of the centre, then to the data's units.
@@ -70,6 +72,7 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
         n_groups,
         serial,
         sums.leverage,
+        float(row_inflation(np.array(leverage / count))),
     )
 
 

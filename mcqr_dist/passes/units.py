@@ -15,6 +15,7 @@ class Squares(NamedTuple):
     meat: Floats  # the sum over units of score times score
     blind: Floats  # (p, p): directions that a unit fits by itself, where its score hides its noise
     units: int
+    leverage: float  # of all units together
 
 
 def row_inflation(leverage: Floats) -> Floats:
@@ -26,7 +27,7 @@ def row_inflation(leverage: Floats) -> Floats:
 def square(scores: Floats, leverage: Floats, z: Floats, squared_weights: Floats) -> Squares:
     alone = np.flatnonzero(leverage > 0.5)
     hidden = z[:, alone] * np.sqrt(squared_weights[alone] * (2 * leverage[alone] - 1))
-    return Squares(gram(scores), gram(hidden), len(leverage))
+    return Squares(gram(scores), gram(hidden), len(leverage), float(leverage.sum()))
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ class Units:
         return Units(ids, sums, self.shape, self.length, span, add(self.closed, other.closed))._close_inner()
 
     def squares(self) -> Squares:
-        meat, blind, count = add(self.closed, self._square(self.sums))
-        return Squares(meat / (self.length or 1), blind / (self.length or 1), count)
+        total = add(self.closed, self._square(self.sums))
+        return total._replace(meat=total.meat / (self.length or 1), blind=total.blind / (self.length or 1))
 
     def _close_inner(self) -> "Units":
         if self.length is None:

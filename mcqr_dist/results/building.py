@@ -61,6 +61,7 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
             "dependence": dependence,
             "degrees_of_freedom": float(errors.degrees_of_freedom),
             "n_groups": errors.n_groups,
+            "inflation": errors.inflation,
             "interval": "normal",
         },
         least_squares=np.column_stack([moments.y_mean - linear @ moments.x_mean, linear]),

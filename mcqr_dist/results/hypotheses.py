@@ -33,12 +33,8 @@ class WaldTest:
 
 def test_hypothesis(fit: Record, hypothesis: str) -> WaldTest:
     matrix, values = _restrictions(fit, hypothesis)
-    freedom = fit.errors["degrees_of_freedom"]
-    if fit.replicates is not None:
-        freedom = 1 / (1 / freedom + 1 / (fit.replicates - 1))
-    return WaldTest(
-        hypothesis, *wald(matrix, values, fit.estimates.ravel(), fit.all_std_errors.ravel(), fit.correlation, freedom)
-    )
+    estimates, errors = fit.estimates.ravel(), fit.all_std_errors.ravel()
+    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, fit.correlation, fit.degrees_of_freedom))
 
 
 def _squeezed(text: str) -> str:

@@ -67,6 +67,12 @@ class Record:
         """The standard errors of `estimates`."""
         return np.column_stack([self.intercept_std_error, self.std_error])
 
+    @property
+    def degrees_of_freedom(self) -> float:
+        """Of the standard errors, which a bootstrap estimates from finitely many replicates."""
+        freedom: float = self.errors["degrees_of_freedom"]
+        return freedom if self.replicates is None else 1 / (1 / freedom + 1 / (self.replicates - 1))
+
     def to_dict(self) -> dict[str, Any]:
         """The fit as plain lists, numbers and text. A number that is not finite becomes None."""
         return {item.name: plain(getattr(self, item.name)) for item in fields(self)}

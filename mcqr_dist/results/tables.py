@@ -27,9 +27,7 @@ def columns(fit: Record) -> dict[str, list]:
             ("ci_upper", "intercept_ci_upper", "ci_upper"),
         )
     }
-    numbers["p_value"] = 2 * stdtr(
-        fit.errors["degrees_of_freedom"], -np.abs(numbers["estimate"] / numbers["std_error"])
-    )
+    numbers["p_value"] = 2 * stdtr(fit.degrees_of_freedom, -np.abs(numbers["estimate"] / numbers["std_error"]))
     numbers["least_squares"] = fit.least_squares.ravel()
     terms = [INTERCEPT, *fit.covariates]
     labels = {"response": [name for name in fit.responses for _ in terms], "term": terms * len(fit.responses)}

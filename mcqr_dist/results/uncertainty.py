@@ -34,7 +34,7 @@ def all_draws(fit: Record) -> Floats:
 def with_intervals(fit: F, level: float | None, kind: str | None) -> F:
     level, kind = fit.level if level is None else level, kind or fit.errors["interval"]
     require_level(level)
-    estimates, errors, freedom = fit.estimates, fit.all_std_errors, fit.errors["degrees_of_freedom"]
+    estimates, errors, freedom = fit.estimates, fit.all_std_errors, fit.degrees_of_freedom
     if kind == "normal":
         ends = normal_interval(estimates, errors, freedom, level)
     elif kind == "simultaneous":
@@ -51,7 +51,7 @@ def with_intervals(fit: F, level: float | None, kind: str | None) -> F:
         needed = int(np.ceil(2 / (1 - level) - 1 - 1e-9))
         raise InputError(f"Percentile intervals at level {level:g} need a bootstrap of {needed:,} replicates or more.")
     else:
-        ends = percentile_interval(all_draws(fit), freedom, level)
+        ends = percentile_interval(all_draws(fit), fit.errors["degrees_of_freedom"], level)
     return replace(fit, level=float(level), errors=fit.errors | {"interval": kind}, **uncertainty_fields(errors, *ends))
 
 
