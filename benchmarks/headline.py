@@ -25,7 +25,9 @@ def against_the_peers(rows, noise, names):
     design = Design(7, 2, noise, seed=102)
     x, y = design.draw(rows)
     ours, fit = timed(lambda: mcqr_dist.fit((x, y)))
-    results = {"mcqr-dist": (ours, fit.coef)} | {name: PEERS[name](x, y) for name in names}
+    results = {"mcqr-dist": (ours, fit.coef)} | {
+        name: PEERS[name](x, y, 3 if rows < 10**7 and "R " in name else 1) for name in names
+    }
     header(f"{rows:,} rows, {noise}", "seconds", "√n × RMS error")
     for name, (seconds, coef) in results.items():
         row(name, seconds, float(np.sqrt(rows * np.mean((coef - design.coef) ** 2))))

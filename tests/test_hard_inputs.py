@@ -135,3 +135,11 @@ def test_symmetric_heteroskedastic_noise_leaves_no_bias_at_a_million_rows():
     x = rng.normal(size=(1_000_000, 3))
     y = x @ COEF.T + np.exp(0.7 * x[:, :1]) * rng.standard_t(4, (len(x), 2))
     assert apart(converged(x, y), COEF) < 3.5
+
+
+@pytest.mark.parametrize(("n", "method"), [(200, "auto"), (30_000, "auto"), (400, "blocks")])
+def test_standardising_loses_nothing_when_half_the_rows_are_outliers(n, method):
+    x, y, coef = draw(n, p=10, d=4, noise="gaussian-mix", contamination=0.5)
+    fit, plain = (mcqr_dist.fit((x, y), method=method, standardize=switch, tol=0.1) for switch in (True, False))
+    assert fit.converged
+    assert np.sum((fit.coef - coef) ** 2) < 1.5 * np.sum((plain.coef - coef) ** 2)

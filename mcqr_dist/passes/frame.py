@@ -1,6 +1,8 @@
 """Residuals in a frame: centred on a pilot fit, whitened, and with absurd values drawn in."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +30,11 @@ def colour_of(whitener: Floats) -> Floats:
     """A whitener's inverse, accurate however different the responses' units are."""
     units = np.abs(whitener).max(axis=0)
     return np.linalg.inv(whitener / units) / units[:, None]
+
+
+def scales_of(whitener: Floats) -> Floats:
+    """Each response's own scale under a whitener."""
+    return np.hypot.reduce(colour_of(whitener), axis=1, initial=0.0)
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,15 @@ def _pilot_residuals(frame: Frame, rows: Columns) -> tuple[Floats, Floats, Float
 def in_frame(frame: Frame, rows: Columns) -> Residuals:
     white, _, stretch = _pilot_residuals(frame, rows)
     return Residuals(rows.z, white, rows.weights, rows.squares, rows.index, rows.groups, stretch)
+
+
+def rescaled(frame: Frame, scales: Floats) -> tuple[Frame, Callable[[Residuals], Residuals]]:
+    """The frame that only divides each response by its scale, and the function that moves residuals into it."""
+    return frame._replace(whitener=np.diag(1 / scales)), partial(_turned, frame.colour() / scales[:, None])
+
+
+def _turned(matrix: Floats, rows: Residuals) -> Residuals:
+    return replace(rows, y=matrix @ rows.y)
 
 
 class FrameSums(NamedTuple):

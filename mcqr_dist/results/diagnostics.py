@@ -10,7 +10,7 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
 from mcqr_dist.passes.applying import Application, Applied
 from mcqr_dist.passes.design import centred
-from mcqr_dist.passes.frame import colour_of
+from mcqr_dist.passes.frame import scales_of
 from mcqr_dist.randomness import uniform
 from mcqr_dist.results.record import Record
 
@@ -33,7 +33,7 @@ def _worst(fit: Record, top: int, applied: Applied) -> Scored:
     (radius, distance), region = applied.measures, applied.region
     far = region.radius(_FAR_RANK)
     badness = np.where(radius > far, far + distance, radius)
-    scales = np.hypot.reduce(colour_of(region.whitener), axis=1, initial=0.0)
+    scales = scales_of(region.whitener)
     return [
         (
             float(badness[at]),

@@ -1,18 +1,17 @@
 """The paper's robust rivals, on an MCQR fit's partitions. Each returns slopes (d, p) and whether it converged."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.options import Options
-from mcqr_dist.passes.frame import Frame, Residuals
+from mcqr_dist.passes.frame import rescaled, scales_of
 from mcqr_dist.passes.spatial import SpatialQuery
-from mcqr_dist.passes.sweeps import Search, Sweeps
+from mcqr_dist.passes.sweeps import Search
 from mcqr_dist.passes.terms import make_terms
 from mcqr_dist.solver.newton import Local, minimise
-from mcqr_dist.solver.solve import Solved, descend, in_data_units
+from mcqr_dist.solver.solve import Solved, descend, in_data_units, stacked
 from mcqr_dist.solver.stages import Stages, Watch
 
 QUANTILES = 19  # as Zou and Yuan recommend
@@ -25,17 +24,19 @@ def coordinatewise_cqr(solved: Solved, options: Options, stages: Stages) -> tupl
     MCQR with one such term for each response.
     """
     d = len(solved.centre)
-    frame, sample, rows = _rescaled(solved, np.linalg.norm(solved.standard.frame.colour(), axis=1))
+    frame, move = rescaled(solved.standard.frame, scales_of(solved.standard.frame.whitener))
+    sample, rows = move(solved.sample), solved.residuals.map(move)
     terms = make_terms(Options(reference="cube", reference_size=QUANTILES + 1), np.zeros((d, d)), separate=True)
     _, solutions = descend(sample, rows, None, terms, solved.moments.n_rows, solved.n, solved.n, options, stages)
-    slopes = np.vstack([solution.slopes for solution in solutions])
+    slopes = stacked(solutions)
     return in_data_units(frame, solved.basis, slopes, np.zeros(d))[:, 1:], all(s.converged for s in solutions)
 
 
 def spatial_quantile(solved: Solved, tilt: Floats, options: Options, stages: Stages) -> tuple[Floats, bool]:
     """Minimise the mean of ‖r‖ + tilt·r in the responses' own units. With no tilt it is the spatial median."""
     d, p = solved.slopes.shape
-    frame, _, rows = _rescaled(solved, np.full(d, np.linalg.norm(solved.standard.frame.colour(), 2)))
+    frame, move = rescaled(solved.standard.frame, np.full(d, np.linalg.norm(solved.standard.frame.colour(), 2)))
+    rows = solved.residuals.map(move)
 
     def search(watch: Watch) -> Search[tuple[Floats, bool]]:
         def look(softening: float, point: Floats) -> Search[Local]:
@@ -58,17 +59,3 @@ def spatial_quantile(solved: Solved, tilt: Floats, options: Options, stages: Sta
 
     [(coefficients, converged)] = stages.run("spatial quantile", rows, lambda _, watch: search(watch), [None])
     return in_data_units(frame, solved.basis, coefficients[:, 1:], coefficients[:, 0])[:, 1:], converged
-
-
-def _rescaled(solved: Solved, scales: Floats) -> tuple[Frame, Residuals, Sweeps[Residuals]]:
-    """The fit's residuals with the whitening undone, and each response divided by its scale."""
-    change = partial(_changed, solved.standard.frame.colour() / scales[:, None])
-    return (
-        solved.standard.frame._replace(whitener=np.diag(1 / scales)),
-        change(solved.sample),
-        solved.residuals.map(change),
-    )
-
-
-def _changed(matrix: Floats, rows: Residuals) -> Residuals:
-    return replace(rows, y=matrix @ rows.y)

@@ -10,7 +10,7 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.options import MAX_BLOCK_CELLS, Options
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.passes.design import Basis, Columns, Moments, least_squares
-from mcqr_dist.passes.frame import CLIP, Frame, Residuals, in_frame
+from mcqr_dist.passes.frame import CLIP, Frame, Residuals, in_frame, rescaled, scales_of
 from mcqr_dist.passes.scores import Distinct
 from mcqr_dist.passes.sweeps import Search, Sweeps
 from mcqr_dist.passes.terms import Term, make_terms
@@ -22,7 +22,7 @@ from mcqr_dist.solver.certificate import Solution, Yardstick
 from mcqr_dist.solver.intercept import SOFTENING, find_centre
 from mcqr_dist.solver.prices import Smooth, narrow, share_prices
 from mcqr_dist.solver.stages import BLOCKS, PRICES, Stages, Watch
-from mcqr_dist.solver.standardise import Standard, frame_rows, standardise
+from mcqr_dist.solver.standardise import Standard, frame_rows, spans_two_clusters, standardise
 from mcqr_dist.solver.start import climb
 
 _SAMPLE_ROWS = 40_000  # the driver holds a subsample of up to this many rows, or as many as the frame needs
@@ -53,11 +53,16 @@ class Solved:
 
     @property
     def slopes(self) -> Floats:
-        return np.vstack([solution.slopes for solution in self.solutions])
+        return stacked(self.solutions)
 
     @property
     def estimates(self) -> Floats:
         return in_data_units(self.standard.frame, self.basis, self.slopes, self.centre)
+
+
+def stacked(solutions: list[Solution]) -> Floats:
+    """The slopes (d, p) of all terms."""
+    return np.vstack([solution.slopes for solution in solutions])
 
 
 def in_data_units(frame: Frame, basis: Basis, slopes: Floats, centre: Floats) -> Floats:
@@ -90,9 +95,14 @@ def solve(dataset: Dataset, options: Options) -> Solved:
 
     stages = Stages(dataset.report)
     wide, solutions = descend(sample, residuals, blocks, terms, n_rows, n, n_distinct, options, stages)
+    if spans_two_clusters(standard.frame, sample, stacked(solutions)):
+        frame, move = rescaled(standard.frame, scales_of(standard.frame.whitener))
+        standard, sample, residuals = standard._replace(frame=frame), move(sample), residuals.map(move)
+        terms, blocks = make_terms(options, standard.steps, standard.separate), blocks and blocks.map(move)
+        wide, solutions = descend(sample, residuals, blocks, terms, n_rows, n, n_distinct, options, stages)
 
     dataset.report(Progress("intercept"))
-    slopes = np.vstack([solution.slopes for solution in solutions])
+    slopes = stacked(solutions)
     softening = float(np.hypot(SOFTENING, max(term.step for term in terms) / 2))
     [(centre, centred)] = residuals.run([find_centre(slopes, np.zeros(len(slopes)), softening, n, options.tol)])
     # Far residuals were clipped around the pilot, which is harmless only while the fit stays near it.

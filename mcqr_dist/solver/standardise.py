@@ -9,7 +9,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.options import Options
 from mcqr_dist.passes.design import Columns
-from mcqr_dist.passes.frame import Frame, FrameSums, frame_sums
+from mcqr_dist.passes.frame import Frame, FrameSums, Residuals, frame_sums, scales_of
 from mcqr_dist.passes.sweeps import Sweeps
 from mcqr_dist.passes.terms import COARSE_STEP
 
@@ -92,6 +92,21 @@ def standardise(drawn: Columns, everything: Sweeps[Columns], n_rows: int, n: flo
         scale = np.linalg.norm(frame.colour(), 2)
         return Standard(frame._replace(whitener=np.eye(d) / scale), grain._replace(step=np.zeros(d)))
     return Standard(frame, grain, separate)
+
+
+def spans_two_clusters(frame: Frame, sample: Residuals, slopes: Floats) -> bool:
+    """Whether the frame took the gap between two clusters for correlation, going by the residuals under `slopes`.
+
+    The pilot breaks down with about two fifths of the rows far away. Whitening then flattens both clusters along
+    the gap, and their ranks say little about that direction.
+    """
+    _, lengths, axes = np.linalg.svd(frame.colour() / scales_of(frame.whitener)[:, None])
+    if lengths[0] < 3 * lengths[-1] or len(sample) < 50:
+        return False
+    along = axes[0] @ sample.y - axes[0] @ slopes @ sample.z
+    low, high = _quantiles(along, sample.weights, np.array([0.15, 0.85]))
+    middle = sample.weights @ (np.abs(along - (low + high) / 2) < (high - low) / 4)  # 0.4 for Gaussian noise
+    return bool(high - low < 6 and middle < 0.08)
 
 
 def _grain(values: Floats, rows: Columns) -> tuple[float, float, float, float]:
