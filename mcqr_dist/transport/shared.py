@@ -4,7 +4,7 @@ Row i scores point j as u_j·r_i - ψ_j and shares its mass by projecting scores
 so it goes whole to its best point unless another comes within its band h_i.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -137,7 +137,7 @@ def _assign(
     rounding = 2.0 * mask + 256.0 * (dim + 3)
     tile, top = np.zeros((dim + 1, _TILE), np.float32), np.empty(3 * _TILE, np.int32)
     gain, scores = np.empty(_TILE), np.empty(m)
-    filled = 0
+    filled, depth = 0, -0.5  # how far below its best score a shared row is usually cut, in bands
     for base in range(0, n, _TILE):
         count = min(_TILE, n - base)
         for i in range(count):
@@ -183,30 +183,45 @@ def _assign(
                 for a in range(k):
                     for j in range(m):
                         scores[j] += axes[a, j] * residuals[a, row]
-                filled = _project(scores, scores[min(first, m - 1)], band, targets, shares, filled)
+                pivot = scores[min(first, m - 1)]
+                for j in range(m):
+                    scores[j] -= pivot
+                filled, level = _project(scores, band, depth * band, targets, shares, filled)
+                depth = min(-1e-3, 0.9 * depth + 0.1 * level / band)
     starts[n] = filled
 
 
 @njit(inline="always")
-def _project(scores: Floats, pivot: float, band: float, targets: Integers, shares: Floats, start: int) -> int:
-    """Append the projection of scores / band onto the simplex (Michelot's method); `pivot` is any score."""
-    near, points, count = shares[start:], targets[start:], np.uint32(0)
+def _project(scores: Floats, band: float, guess: float, targets: Integers, shares: Floats, start: int) -> Any:
+    """Append the projection of scores / band onto the simplex, and return its end and the level that it cuts at.
+
+    Any set of scores gives a lower bound on that level, and Michelot's method raises it from there. The set is
+    that of the scores above `guess`, which must not be empty.
+    """
+    total, count = 0.0, 0
     for j in range(len(scores)):
-        near[count], points[count] = (scores[j] - pivot) / band, j
-        count = np.uint32(count + (scores[j] - pivot > -band))
-    level, kept, previous = -1.0, len(scores) + 1, len(scores) + 2
-    while kept < previous:
-        total, previous, kept = 0.0, kept, 0
-        for at in range(count):
-            total += near[at] * (near[at] > level)
-            kept += near[at] > level
-        level = max(level, (total - 1) / kept)
-    stop = np.uint32(0)
-    for at in range(count):
-        share = near[at] - level
-        near[stop], points[stop] = share, points[at]
-        stop = np.uint32(stop + (share > 0))
-    return start + int(stop)
+        total += scores[j] * (scores[j] > guess)
+        count += scores[j] > guess
+    level = max((total - band) / count, -band)
+    first = stop = np.uint32(start)
+    for j in range(len(scores)):
+        targets[stop] = j
+        stop = np.uint32(stop + (scores[j] > level))
+    while True:
+        total, least = 0.0, np.inf
+        for at in range(first, stop):
+            total += scores[targets[at]]
+            least = min(least, scores[targets[at]])
+        level = (total - band) / (stop - first)
+        if least > level or stop - first == 1:
+            break
+        stop, previous = first, stop
+        for at in range(first, previous):
+            targets[stop] = targets[at]
+            stop = np.uint32(stop + (scores[targets[at]] > level))
+    for at in range(first, stop):
+        shares[at] = (scores[targets[at]] - level) / band
+    return int(stop), level
 
 
 @kernel
