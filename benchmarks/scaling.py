@@ -109,15 +109,15 @@ def report(rows, costs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10**7)
-    parser.add_argument("--block-rows", type=int, help="Rows for --method blocks. Default: a twentieth of --rows.")
+    parser.add_argument("--block-rows", type=int, help="Rows for --method blocks. Default: a tenth of --rows.")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    sizes = {"auto": options.rows, "blocks": options.block_rows or max(options.rows // 20, 32_000)}
+    sizes = {"auto": options.rows, "blocks": options.block_rows or max(options.rows // 10, 32_000)}
     with TemporaryDirectory() as scratch:
         os.environ[HOME_VARIABLE] = scratch
         found = {}
         for name, size in sizes.items():
             data = Path(scratch) / f"{name}.zarr"
             mcqr_dist.simulate(data, rows=size, covariates=COVARIATES, responses=RESPONSES, noise="t2", seed=105)
-            found[name] = compare(data, size, name, options.repeats)
+            found[name] = compare(data, size, name, options.repeats if name == "auto" else 1)
         report(sizes, found)

@@ -13,7 +13,7 @@ from mcqr_dist.options import require_shape
 from mcqr_dist.randomness import mix
 
 _PARTITION_BYTES = 2**24
-_PARTITION_ROWS = (2**13, 2**17)
+_PARTITION_ROWS = (2**13, 2**17)  # and more on large data, where a cluster's scheduler would be kept too busy
 
 
 @dataclass(frozen=True)
@@ -186,6 +186,6 @@ def model_shape(shapes: dict[str, tuple[int, ...]], where: str) -> tuple[int, in
 def row_ranges(n_rows: int, n_columns: int, chunk_rows: int = 1) -> list[tuple[int, int]]:
     """Cut the rows into partitions of whole chunks. The cuts never depend on the workers, so neither do sums."""
     low, high = _PARTITION_ROWS
-    target = min(max(low, -(-n_rows // 4)), high, max(1024, _PARTITION_BYTES // (8 * n_columns)))
+    target = min(max(low, -(-n_rows // 4)), max(high, n_rows // 32), max(1024, _PARTITION_BYTES // (8 * n_columns)))
     size = max(1, round(target / chunk_rows)) * chunk_rows
     return [(start, min(start + size, n_rows)) for start in range(0, max(n_rows, 1), size)]
