@@ -77,7 +77,7 @@ def measure(rows):
     repeats, found = 3 if rows < 10**5 else 1, {}
     for name, (arguments, function) in jobs(rows).items():
         whole, _ = timed(lambda arguments=arguments: afresh(lambda: measured(*arguments)), repeats)
-        found[name] = whole, timed(lambda function=function: afresh(function), repeats)[0]
+        found[name] = whole, timed(lambda function=function: afresh(function), 3)[0]
     return found
 
 

@@ -32,7 +32,8 @@ def measure(folder, rows):
         "outliers": ["outliers", fit, store],
         "report": ["report", fit, store, "--out", folder / "report.html"],
     }.items():
-        seconds, peak = found[name] = measured(*arguments)
+        runs = sorted(measured(*arguments) for _ in range(3 if rows <= 10**7 else 1))
+        seconds, peak = found[name] = runs[len(runs) // 2]
         label = f"fit, {mcqr_dist.load(fit).passes} passes" if name == "fit" else name
         row(f"{rows:,}", label, seconds, seconds / plain, peak / 1e9)
     shutil.rmtree(store)

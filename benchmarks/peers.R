@@ -13,6 +13,7 @@ fit <- switch(method,
   `quantreg-pfn` = function(x, y) suppressWarnings(quantreg::rq.fit.pfn(cbind(1, x), y))$coefficients[-1]
 )
 invisible(loadNamespace(if (method == "quantreg-pfn") "quantreg" else "conquer"))
+set.seed(1)
 seconds <- c()
 for (repeat_number in seq_len(sizes[4])) {
   seconds <- c(seconds, system.time(slopes <- sapply(seq_len(ncol(y)), function(j) fit(x, y[, j])))[["elapsed"]])

@@ -18,9 +18,11 @@ def in_r(method, x, y, repeats=3):
         np.hstack([x, y]).T.tofile(file.name)
         sizes = map(str, (*x.shape, y.shape[1], repeats))
         command = ["Rscript", Path(__file__).with_suffix(".R"), method, file.name, *sizes]
-        seconds, *slopes = map(
-            float, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-        )
+        done = subprocess.run(command, capture_output=True, text=True)
+    if "singular" in done.stderr.lower():  # quantreg's subsample can miss a rare level
+        return np.inf, np.full((y.shape[1], x.shape[1]), np.nan)
+    assert done.returncode == 0, done.stderr
+    seconds, *slopes = map(float, done.stdout.split())
     return seconds, np.reshape(slopes, (y.shape[1], -1))
 
 

@@ -28,6 +28,7 @@ def local_workers(count: int) -> Iterator["Client"]:
         from mcqr_dist.cluster.tls import new_keys, security_of
 
         keys = new_keys()
+        logging.getLogger("distributed.batched").setLevel(logging.WARNING)  # a traceback for each worker that we end
         started.enter_context(dask.config.set(DASK | {"distributed.scheduler.http.routes": []}))
         cluster = LocalCluster(
             n_workers=0,
