@@ -6,7 +6,8 @@ from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csr_array
 
 from mcqr_dist import SolverError
-from mcqr_dist.transport import exact, shared
+from mcqr_dist.transport import exact, shared, sums
+from mcqr_dist.transport.curvature import curvature
 from mcqr_dist.transport.references import make_reference
 from tests.oracles import simplex_projection
 
@@ -36,23 +37,24 @@ def test_shares_are_the_projection_of_the_scores(seed, k, m, band_power, size_po
     np.testing.assert_allclose(dense(shared.assign(residuals, bands, points, prices), m), expected, atol=1e-6)
 
 
-def test_gradient_and_hessian_match_finite_differences():
+@pytest.mark.parametrize(("k", "p"), [(1, 4), (2, 3), (3, 7), (2, 21)])
+def test_gradient_and_hessian_match_finite_differences(k, p):
     rng = np.random.default_rng(0)
-    k, p, m, n = 2, 3, 9, 400
+    m, n = 9, 400
     points, z, pilot = rng.normal(size=(m, k)), rng.normal(size=(p, n)), rng.normal(size=(k, n))
     weights, bands = rng.random(n), rng.uniform(0.2, 1, n)
 
     def look(point):
         residuals, prices = pilot - point[: k * p].reshape(k, p) @ z, point[k * p :]
         coupling = shared.assign(residuals, bands, points, prices)
-        tally = shared.tally(coupling, residuals, bands, weights, points, prices)
-        return tally.value, -np.r_[((tally.matched * weights) @ z.T).ravel(), tally.mass], coupling
+        tally = sums.tally(coupling, residuals, bands, weights, points, prices)
+        return tally.value, -np.r_[(tally.weighted @ z.T).ravel(), tally.mass], coupling
 
     start = rng.normal(size=k * p + m) / 5
     _, gradient, coupling = look(start)
     moves = [(look(start + step), look(start - step)) for step in 1e-7 * np.eye(len(start))]
     np.testing.assert_allclose([(up[0] - down[0]) / 2e-7 for up, down in moves], gradient, atol=1e-4)
-    bend = shared.curvature(coupling, weights / bands, z, points, np.inf)
+    bend = curvature(coupling, bands, weights, z, points, np.inf)
     hessian = np.block([[bend.slopes, bend.cross], [bend.cross.T, bend.prices]])
     np.testing.assert_allclose([(up[1] - down[1]) / 2e-7 for up, down in moves], hessian, atol=1e-4)
 

@@ -74,11 +74,11 @@ class Partitions(Generic[T]):
     def total(self, function: Callable[[T], R]) -> R:
         """Add `function` over the partitions, along a tree that depends on their number alone."""
         graph, keys = self.map(function)._tasks()
-        while len(keys) > 1:
+        while len(keys) > (_FAN_IN if self.runner.shares_memory else 1):
             runs = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
             sums = [_Recipe((add_all,), tuple(map(TaskRef, run))) for run in runs]
             graph, keys = Partitions[R](self.runner, graph, sums)._tasks()
-        return self.runner.compute(graph, keys)[0]
+        return add_all(*self.runner.compute(graph, keys))
 
     def shuffled(self, deal: Callable[[T], list[tuple[int, R]]], count: int, on_disk: bool) -> "Partitions[R | None]":
         """`deal` cuts a partition into numbered pieces, and partition j of the result adds up the pieces numbered j."""

@@ -1,12 +1,14 @@
 """Where tasks run: on this machine's threads unless a subclass says otherwise."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import dask.threaded
 import psutil
-from dask.task_spec import DataNode, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 
 from mcqr_dist.progress import Progress
 
@@ -16,12 +18,20 @@ STREAMING_CACHE = 1_200_000_000  # bytes; past this, data that lives in storage 
 
 
 class Runner:
-    """Dask's threaded scheduler."""
+    """This machine's threads. They end with the runner."""
 
     shares_memory = True
 
     def compute(self, graph: Graph, keys: list[Any]) -> list[Any]:
-        return list(dask.threaded.get(graph, keys))
+        held = {key: node.value for key, node in graph.items() if isinstance(node, DataNode)}
+        tasks = [graph[key] for key in keys]
+        if all(isinstance(task, Task) and task.dependencies <= held.keys() for task in tasks):
+            return list(self._pool.map(lambda task: task(held), tasks))  # Dask would take a millisecond to order them
+        return list(dask.threaded.get(graph, keys, pool=self._pool))
+
+    @cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self.slots())
 
     def keep(self, graph: Graph, keys: list[Any]) -> tuple[Graph, list[TaskRef]]:
         """Compute the keys and hold their results where later tasks can refer to them."""

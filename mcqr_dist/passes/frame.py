@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats, gram, gram_precision
+from mcqr_dist.kernels import kernel
 from mcqr_dist.passes.design import Columns
 
 CLIP = 1e4  # past this whitened norm, a residual keeps its direction and grows only as its logarithm
@@ -50,7 +51,8 @@ def whitened(residuals: Floats, whitener: Floats) -> tuple[Floats, Floats, Float
         white = whitener @ residuals
         squares = np.einsum("ij,ij->j", white, white)
     stretch = np.broadcast_to(0.0, len(squares))
-    if len(far := np.flatnonzero(~(squares <= CLIP**2))):
+    if not squares.max(initial=0.0) <= CLIP**2:
+        far = np.flatnonzero(~(squares <= CLIP**2))
         size, gain = np.abs(residuals[:, far]).max(axis=0), np.abs(whitener).max()
         direction = whitener / gain @ (residuals[:, far] / size)
         length = np.linalg.norm(direction, axis=0)
@@ -87,24 +89,41 @@ class FrameSums(NamedTuple):
 
     pull: Floats  # (d, 1 + p): spatial signs times (1, z)
     shape: Floats  # (1 + d, 1 + d): (1, r) times (1, r), without the far rows
-    level: Floats  # mean of ‖r‖² / (‖r‖² + 0.65·d), or the same (d,) for each response alone
+    level: Floats  # (d,): the mean of ‖r‖² / (‖r‖² + 0.65·d), or the same for each response alone
     gram: Floats | None  # (1 + p, 1 + p): the matrix of the reweighted least-squares step
 
 
 def frame_sums(frame: Frame, separately: bool, with_gram: bool, rows: Columns) -> FrameSums:
     white, squares, _ = _pilot_residuals(frame, rows)
-    d = len(white)
-    sizes = white**2 if separately else squares / d
-    level = sizes / (0.65 + sizes) @ rows.weights
-    pulls = rows.weights / np.sqrt(squares + _SOFTENING * d)
-    step = _gram(rows.z, np.sqrt(pulls), gram_precision(*rows.z.shape)) if with_gram else None
-    signs = white * pulls
-    shape = _gram(white, np.sqrt(rows.weights) / (1 + squares / (_FAR * d)) ** 2, float)
-    return FrameSums(np.column_stack([signs.sum(axis=1), signs @ rows.z.T]), shape, level, step)
+    d, n = white.shape
+    pulls, near, level = np.empty(n), np.empty((1 + d, n)), np.zeros(d)
+    _weigh(white, squares, rows.weights, separately, pulls, near, level)
+    pull, step = np.column_stack([white.sum(axis=1), white @ rows.z.T]), None
+    if with_gram:
+        design = np.empty((1 + len(rows.z), n), gram_precision(*rows.z.shape))
+        design[0] = np.sqrt(pulls)
+        np.multiply(rows.z, design[0], out=design[1:])
+        step = gram(design)
+    return FrameSums(pull, gram(near), level, step)
 
 
-def _gram(values: Floats, factors: Floats, precision: type) -> Floats:
-    scaled: Floats = np.empty((1 + len(values), len(factors)), precision)
-    scaled[0] = factors
-    np.multiply(values, factors, out=scaled[1:])
-    return gram(scaled)
+@kernel
+def _weigh(
+    white: Floats, squares: Floats, weights: Floats, separately: bool, pulls: Floats, near: Floats, level: Floats
+) -> None:
+    """Fill `near` with (1, r), faded for far rows, and then turn `white` into the weighted spatial signs."""
+    d, n = white.shape
+    total = 0.0
+    for i in range(n):
+        pulls[i] = weights[i] / np.sqrt(squares[i] + _SOFTENING * d)
+        near[0, i] = np.sqrt(weights[i]) / (1 + squares[i] / (_FAR * d)) ** 2
+    for a in range(d):
+        if separately or a == 0:
+            total = 0.0
+            for i in range(n):
+                size = white[a, i] ** 2 if separately else squares[i] / d
+                total += weights[i] * size / (0.65 + size)
+        level[a] = total
+        for i in range(n):
+            near[1 + a, i] = near[0, i] * white[a, i]
+            white[a, i] *= pulls[i]

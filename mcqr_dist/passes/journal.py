@@ -16,7 +16,7 @@ from mcqr_dist.passes.blocks import BlockSums
 from mcqr_dist.passes.location import LocationSums
 from mcqr_dist.passes.prices import PriceSums
 from mcqr_dist.progress import Listener, Progress
-from mcqr_dist.transport.shared import Curvature
+from mcqr_dist.transport.curvature import Curvature
 
 QUIET_SECONDS = 1.0  # a fit that is over sooner leaves nothing on disk
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats
+from mcqr_dist.kernels import kernel
 from mcqr_dist.passes.frame import Residuals
 
 
@@ -25,14 +26,28 @@ class LocationQuery:
 
     def signs(self, rows: Residuals) -> tuple[Floats, Floats]:
         """Each row's direction from the centre (d, n), and its softened distance."""
-        residuals = rows.y - self.centre[:, None]
-        residuals -= self.slopes @ rows.z
-        distances = np.sqrt(np.einsum("ij,ij->j", residuals, residuals) + self.softening**2)
-        residuals /= distances
-        return residuals, distances
+        signs = self.slopes @ rows.z
+        return signs, _point(rows.y, signs, self.centre, self.softening)
 
     def __call__(self, rows: Residuals) -> LocationSums:
         signs, distances = self.signs(rows)
         stiffness = rows.weights / distances
         hessian = stiffness.sum() * np.eye(len(signs)) - (signs * stiffness) @ signs.T
         return LocationSums(float(rows.weights @ distances), -(signs @ rows.weights), hessian)
+
+
+@kernel
+def _point(pilot: Floats, moves: Floats, centre: Floats, softening: float) -> Floats:
+    """Turn `moves` (d, n) into the directions of the residuals that they leave, and return the distances."""
+    d, n = moves.shape
+    distances = np.zeros(n)
+    for a in range(d):
+        for i in range(n):
+            moves[a, i] = residual = pilot[a, i] - centre[a] - moves[a, i]
+            distances[i] += residual * residual
+    for i in range(n):
+        distances[i] = np.sqrt(distances[i] + softening**2)
+    for a in range(d):
+        for i in range(n):
+            moves[a, i] /= distances[i]
+    return distances

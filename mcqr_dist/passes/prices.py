@@ -8,9 +8,12 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.kernels import kernel
 from mcqr_dist.passes.frame import Residuals
 from mcqr_dist.passes.terms import Term
-from mcqr_dist.transport import shared
+from mcqr_dist.transport.curvature import Curvature, curvature
+from mcqr_dist.transport.shared import Coupling, assign
+from mcqr_dist.transport.sums import Tally, tally
 
 _SLAB_ROWS = 2**15
 _SLAB_CELLS = 2**23  # bounds a slab's coupling even if every row is shared among all points
@@ -26,13 +29,21 @@ class Band(NamedTuple):
     def is_close_to(self, narrower: "Band") -> bool:
         return self.width + self.floor < 2 * (narrower.width + narrower.floor)
 
-    def of(self, pilot: Floats, rows: Residuals) -> Floats:
-        bands = np.sqrt(np.einsum("ij,ij->j", pilot, pilot))
-        bands *= self.width / (2 * np.sqrt(len(pilot)))
-        bands += self.width / 2 + self.floor
-        if len(far := np.flatnonzero(rows.squares > 10 * len(rows.z))):
-            bands[far] += self.rare * rows.weights[far] * (rows.squares[far] - 10 * len(rows.z))
-        return bands
+
+@kernel
+def _place(
+    pilot: Floats, moves: Floats, squares: Floats, weights: Floats, far: float, width: float, floor: float, rare: float
+) -> Floats:
+    """Turn `moves` (k, n) into the residuals that they leave, and return each row's band."""
+    k, n = moves.shape
+    bands, growth = np.zeros(n), width / (2 * np.sqrt(k))
+    for a in range(k):
+        for i in range(n):
+            bands[i] += pilot[a, i] * pilot[a, i]
+            moves[a, i] = pilot[a, i] - moves[a, i]
+    for i in range(n):
+        bands[i] = growth * np.sqrt(bands[i]) + width / 2 + floor + rare * weights[i] * max(squares[i] - far, 0.0)
+    return bands
 
 
 class PriceSums(NamedTuple):
@@ -42,7 +53,7 @@ class PriceSums(NamedTuple):
     moment: Floats  # (k, p): UᵀπZ
     variance: float  # of the rows' reference points, which a wide band draws towards the centre
     mass: Floats  # (m,)
-    curvature: shared.Curvature
+    curvature: Curvature
 
 
 @dataclass(frozen=True)
@@ -58,24 +69,24 @@ class PriceQuery:
     def __call__(self, rows: Residuals) -> PriceSums:
         return add_all(*(self._sums(slab) for slab in slabs(rows, self.term.size)))
 
-    def couple(self, rows: Residuals) -> tuple[shared.Coupling, shared.Tally, Floats, Floats]:
-        """The rows' coupling, its tally, and their residuals and bands."""
-        pilot, points = rows.y[self.term.columns], self.term.points
-        residuals, bands = np.subtract(pilot, self.slopes @ rows.z, order="C"), self.band.of(pilot, rows)
-        coupling = shared.assign(residuals, bands, points, self.prices)
-        return (coupling, shared.tally(coupling, residuals, bands, rows.weights, points, self.prices), residuals, bands)
+    def couple(self, rows: Residuals) -> tuple[Coupling, Tally, Floats]:
+        """The rows' coupling, its tally, and their bands."""
+        pilot, points, residuals = rows.y[self.term.columns], self.term.points, self.slopes @ rows.z
+        bands = _place(pilot, residuals, rows.squares, rows.weights, 10.0 * len(rows.z), *self.band)
+        coupling = assign(residuals, bands, points, self.prices)
+        return coupling, tally(coupling, residuals, bands, rows.weights, points, self.prices), bands
 
     def _sums(self, rows: Residuals) -> PriceSums:
-        coupling, tally, residuals, bands = self.couple(rows)
-        weighted = tally.matched * rows.weights
-        curvature = shared.curvature(coupling, rows.weights / bands, rows.z, self.term.points, self.effort)
-        gain = float(np.vdot(weighted, residuals)) + clipped_gain(weighted, rows, self.term)
-        variance = float(np.vdot(weighted, tally.matched)) / len(weighted)
-        return PriceSums(tally.value, tally.slack, gain, weighted @ rows.z.T, variance, tally.mass, curvature)
+        coupling, sums, bands = self.couple(rows)
+        bend = curvature(coupling, bands, rows.weights, rows.z, self.term.points, self.effort)
+        gain, moment = sums.gain + clipped_gain(sums.weighted, rows, self.term), sums.weighted @ rows.z.T
+        return PriceSums(sums.value, sums.slack, gain, moment, sums.squares / self.term.dim, sums.mass, bend)
 
 
 def clipped_gain(weighted: Floats, rows: Residuals, term: Term) -> float:
     """The part of Σ w u·r that clipping hides, given each row's weighted reference point (k, n)."""
+    if rows.stretch.strides == (0,):  # no row is far, so it is one zero repeated
+        return 0.0
     far = np.flatnonzero(rows.stretch)
     return float(np.sum(weighted[:, far] * rows.y[term.columns, far] * rows.stretch[far]))
 

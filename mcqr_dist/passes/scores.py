@@ -13,7 +13,7 @@ from mcqr_dist.passes.location import LocationQuery
 from mcqr_dist.passes.prices import PriceQuery, slabs
 from mcqr_dist.passes.units import Squares, Units, row_inflation, square
 from mcqr_dist.randomness import mix
-from mcqr_dist.transport.shared import fill_scores
+from mcqr_dist.transport.sums import fill_scores
 
 _NEIGHBOURS = 512  # rows of each slab that are checked for correlation with the next row
 _SKETCH = 4096
@@ -57,7 +57,7 @@ class ScoreQuery:
         scores = np.empty((d * p + d, n), gram_precision(d * p + d, n) if independent else float)
         matched = np.empty((d, n))
         for query, pull in zip(self.prices, self.pulls, strict=True):
-            coupling, tally, _, _ = query.couple(rows)
+            coupling, tally, _ = query.couple(rows)
             columns = query.term.columns
             matched[columns] = tally.matched * weights
             centred = pull - pull.mean(axis=1, keepdims=True)
