@@ -147,3 +147,12 @@ def test_single_precision_products_leave_a_wide_model_as_it_is(monkeypatch):
     double = mcqr_dist.fit((x, y))
     assert 0 < np.abs(fit.std_error / double.std_error - 1).max() < 1e-3
     assert np.abs((fit.coef - double.coef) / fit.std_error).max() < 0.02
+
+
+@pytest.mark.parametrize("step", [0.25, 1.0])
+def test_row_order_does_not_move_the_errors_of_rare_levels_in_large_rounded_data(step):
+    rng, n = np.random.default_rng(0), 400_000
+    x = np.column_stack([np.isin(np.arange(n), rng.choice(n, count, replace=False)) for count in (8, 40, 200, 1000)])
+    y = step * np.round(rng.normal(size=(n, 2)) / step)
+    forwards, backwards = (mcqr_dist.fit(data).std_error for data in ((x, y), (x[::-1], y[::-1])))
+    np.testing.assert_allclose(backwards, forwards, rtol=0.01)

@@ -64,10 +64,9 @@ class PriceQuery:
     slopes: Floats
     prices: Floats
     band: Band
-    effort: float = np.inf
 
     def __call__(self, rows: Residuals) -> PriceSums:
-        return add_all(*(self._sums(slab) for slab in slabs(rows, self.term.size)))
+        return add_all(*(self._sums(slab) for slab in slabs(rows, max(self.term.size, self.term.dim**2))))
 
     def couple(self, rows: Residuals) -> tuple[Coupling, Tally, Floats]:
         """The rows' coupling, its tally, and their bands."""
@@ -78,7 +77,7 @@ class PriceQuery:
 
     def _sums(self, rows: Residuals) -> PriceSums:
         coupling, sums, bands = self.couple(rows)
-        bend = curvature(coupling, bands, rows.weights, rows.z, self.term.points, self.effort)
+        bend = curvature(coupling, bands, rows.weights, rows.z, self.term.points)
         gain, moment = sums.gain + clipped_gain(sums.weighted, rows, self.term), sums.weighted @ rows.z.T
         return PriceSums(sums.value, sums.slack, gain, moment, sums.squares / self.term.dim, sums.mass, bend)
 

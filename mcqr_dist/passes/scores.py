@@ -7,6 +7,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers, gram_precision
 from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.kernels import kernel
 from mcqr_dist.passes.design import Columns
 from mcqr_dist.passes.frame import Residuals
 from mcqr_dist.passes.location import LocationQuery
@@ -55,25 +56,20 @@ class ScoreQuery:
         weights = rows.weights * row_inflation(leverage)
         independent = rows.groups is None and self.serial is None
         scores = np.empty((d * p + d, n), gram_precision(d * p + d, n) if independent else float)
-        matched = np.empty((d, n))
+        matched = []
         for query, pull in zip(self.prices, self.pulls, strict=True):
             coupling, tally, _ = query.couple(rows)
-            columns = query.term.columns
-            matched[columns] = tally.matched * weights
-            centred = pull - pull.mean(axis=1, keepdims=True)
-            own = scores[columns.start * p : columns.stop * p]
-            fill_scores(coupling, tally.matched, rows.z, centred, weights, own)
+            matched.append(tally.matched)
+            own = scores[query.term.columns.start * p : query.term.columns.stop * p]
+            fill_scores(coupling, tally.matched, rows.z, pull - pull.mean(axis=1, keepdims=True), weights, own)
         signs, distances = self.location.signs(rows)
         np.multiply(signs, weights, out=scores[d * p :])
 
-        softer = np.sqrt(distances**2 + self.bandwidth**2)
-        signs *= distances / softer
-        stiffness = rows.weights / softer
-        curvature = np.empty((d, d, 1 + p))
+        curvature, bend = np.empty((d, d, 1 + p)), np.empty((d, n))
+        stiffness = _soften(signs, distances, rows.weights, self.bandwidth)
         for a in range(d):
-            bend = signs[: a + 1] * (-stiffness * signs[a])
-            bend[a] += stiffness
-            curvature[a, : a + 1] = curvature[: a + 1, a] = np.column_stack([bend.sum(axis=1), bend @ rows.z.T])
+            totals = _bend(signs, stiffness, a, bend)
+            curvature[a, : a + 1] = curvature[: a + 1, a] = np.column_stack([totals, bend[: a + 1] @ rows.z.T])
 
         head = scores[:, :_NEIGHBOURS].astype(float)
         products = head[:, 1:] * head[:, :-1]
@@ -81,7 +77,36 @@ class ScoreQuery:
         largest = Largest(float(leverage.max()), int(rows.index[leverage.argmax()]))
         if independent:
             return ScoreSums(square(scores, leverage, rows.z, rows.weights**2), None, curvature, neighbours, largest)
-        return ScoreSums(None, Units.of(scores, matched, rows, self.serial), curvature, neighbours, largest)
+        return ScoreSums(
+            None, Units.of(scores, np.vstack(matched) * weights, rows, self.serial), curvature, neighbours, largest
+        )
+
+
+@kernel
+def _soften(signs: Floats, distances: Floats, weights: Floats, bandwidth: float) -> Floats:
+    """Shorten the signs (d, n) as if `bandwidth` were added to each distance, and return weight / that distance."""
+    stiffness = np.empty(len(distances))
+    for i in range(len(distances)):
+        stiffness[i] = 1 / np.sqrt(distances[i] ** 2 + bandwidth**2)
+    for a in range(len(signs)):
+        for i in range(len(distances)):
+            signs[a, i] *= distances[i] * stiffness[i]
+    for i in range(len(distances)):
+        stiffness[i] *= weights[i]
+    return stiffness
+
+
+@kernel
+def _bend(signs: Floats, stiffness: Floats, a: int, out: Floats) -> Floats:
+    """Write line `a` of each row's Hessian, up to its diagonal, and return the sums over the rows."""
+    totals = np.empty(a + 1)
+    for b in range(a + 1):
+        total = 0.0
+        for i in range(len(stiffness)):
+            out[b, i] = value = stiffness[i] * ((a == b) - signs[a, i] * signs[b, i])
+            total += value
+        totals[b] = total
+    return totals
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from mcqr_dist.solver.certificate import Certificate, Solution, Yardstick
 from mcqr_dist.solver.newton import Local, minimise, solve
 from mcqr_dist.solver.stages import Watch
 
-_HESSIAN_BUDGET = 6e6  # operations a pass may spend on widely shared rows before it thins them
 _NARROWING = 6.0
 
 
@@ -69,14 +68,13 @@ def share_prices(yardstick: Yardstick, start: Smooth, band: Band, max_passes: in
 def _newton(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, watch: Watch) -> Search[Smooth]:
     """Solve under one band, until UᵀπZ and the points' masses are within the yardstick's tolerance."""
     term, shape, size = yardstick.term, start.solution.slopes.shape, start.solution.slopes.size
-    effort = max(9.0, _HESSIAN_BUDGET / yardstick.n)
     metric = start.hessian + 0.5 * start.metric
     # Shifting all prices changes nothing, so that direction gets a curvature of its own.
     gauge = float(np.mean(np.diag(metric)[size:])) / term.size
 
     def look(point: Floats) -> Search[Local]:
         prices = point[size:]
-        sums: PriceSums = yield PriceQuery(term, point[:size].reshape(shape), prices, band, effort)
+        sums: PriceSums = yield PriceQuery(term, point[:size].reshape(shape), prices, band)
         bend = sums.curvature
         hessian = np.empty((len(point), len(point)))
         hessian[:size, :size], hessian[size:, size:] = bend.slopes, bend.prices + gauge

@@ -1,11 +1,13 @@
 """The Hessian of the smoothed dual objective, to which only rows that share their mass contribute."""
 
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers, gram, gram_precision
 from mcqr_dist.kernels import kernel
+from mcqr_dist.randomness import mix
 from mcqr_dist.transport.shared import Coupling
 
 _TILE = 256
@@ -18,26 +20,27 @@ class Curvature(NamedTuple):
     slopes: Floats  # (k·p, k·p)
 
 
-def curvature(
-    coupling: Coupling, bands: Floats, weights: Floats, z: Floats, points: Floats, effort: float
-) -> Curvature:
+def curvature(coupling: Coupling, bands: Floats, weights: Floats, z: Floats, points: Floats) -> Curvature:
     """The Hessian in (slopes, prices) of the tallied value, for covariates z (p, n).
 
-    A row shared by s points costs s² operations. Beyond `effort`, such rows are thinned and reweighted.
+    A row's part depends on which points share it and not on their shares, so rows are first added up by that set.
     """
     (m, k), p = points.shape, len(z)
-    prices, cross, slopes = np.zeros((m, m)), np.zeros((m, k, p + -p % 4)), np.zeros((k, p, k, p))
-    most = min(len(bands), len(coupling.targets) - len(bands)) + 1
-    chosen, spread = np.empty(most, np.intp), np.empty((k, k, most))
-    axes = np.ascontiguousarray(points.T)
-    used = _curvature(*coupling[:2], bands, weights, z, axes, effort, prices, cross, chosen, spread)
-    (_slopes_by_loop if p <= _FEW_COVARIATES else _slopes_by_blas)(z, chosen[:used], spread, slopes)
-    return Curvature(prices, cross[:, :, :p].reshape(m, k * p).T, slopes.reshape(k * p, k * p))
+    prices, cross, slopes = np.zeros((m, m)), np.zeros((m, k, p)), np.zeros((k, p, k, p))
+    chosen, spread = _curvature(*coupling[:2], bands, weights, z, points, _labels(m), prices, cross)
+    (_slopes_by_loop if p <= _FEW_COVARIATES else _slopes_by_blas)(z, chosen, spread, slopes)
+    return Curvature(prices, cross.reshape(m, k * p).T, slopes.reshape(k * p, k * p))
+
+
+@cache
+def _labels(m: int) -> Integers:
+    """Random 64-bit numbers for the points, whose sum tells sets of points apart."""
+    return mix(np.arange(m))
 
 
 def _slopes_by_blas(z: Floats, chosen: Integers, spread: Floats, slopes: Floats) -> None:
     """Block (a, b) of `slopes` is the sum of spread[a, b]·z·zᵀ over the chosen rows."""
-    k, spread = len(spread), spread[:, :, : len(chosen)]
+    k = len(spread)
     rows = z.take(chosen, axis=1).astype(gram_precision(len(z), len(chosen) // k), copy=False)
 
     def block(weights: Floats) -> Floats:
@@ -59,7 +62,7 @@ def _slopes_by_loop(z: Floats, chosen: Integers, spread: Floats, slopes: Floats)
         count = min(_TILE, len(chosen) - base)
         for c in range(p):
             for i in range(count):
-                rows[c, i] = z[c, np.uint64(chosen[base + i])]
+                rows[c, i] = z[c, chosen[base + i]]
         for a in range(k):
             for b in range(a + 1):
                 weights = spread[a, b, base:]
@@ -80,62 +83,69 @@ def _curvature(
     bands: Floats,
     weights: Floats,
     z: Floats,
-    axes: Floats,
-    effort: float,
+    points: Floats,
+    labels: Integers,
     prices: Floats,
     cross: Floats,
-    chosen: Integers,
-    spread: Floats,
-) -> int:
-    (p, n), (k, m) = z.shape, axes.shape
-    row, offsets = np.zeros(cross.shape[2]), np.empty((k, m))
-    shared = 0
+) -> tuple[Integers, Floats]:
+    """Fill `prices` and `cross`. Returns the shared rows and the weighted scatter (k, k, rows) of each one's points."""
+    (p, n), k = z.shape, points.shape[1]
+    chosen, shared = np.empty(n + 1, np.uint32), 0
     for i in range(n):  # listed without a branch, which would be as hard to predict as a coin
         chosen[shared] = i
         shared += starts[i + 1] - starts[i] > 1
 
-    def add_row(size: int, i: int, weight: float, used: int) -> None:
-        start = starts[i]
+    # An open-addressed table numbers the sets from 1 as they appear.
+    mask = 1
+    while mask < 2 * shared:
+        mask = 2 * mask + 1
+    table, keys = np.zeros(mask + 1, np.uint32), np.empty(shared + 1, np.uint64)
+    sets, example, stiffness = np.empty(shared, np.uint32), np.empty(shared + 1, np.uint32), np.empty(shared)
+    count = 0
+    for place in range(shared):
+        i, key = chosen[place], np.uint64(0)
+        for at in range(starts[i], starts[i + 1]):
+            key += labels[targets[at]]
+        slot = np.int64(key) & mask
+        while table[slot] and keys[table[slot]] != key:
+            slot = (slot + 1) & mask
+        if not table[slot]:
+            count += 1
+            table[slot], keys[count], example[count] = count, key, i
+        sets[place], stiffness[place] = table[slot], weights[i] / bands[i]
+
+    totals, scatters = np.zeros((p + 1, count + 1)), np.zeros((k, k, count + 1))
+    for place in range(shared):
+        totals[p, sets[place]] += stiffness[place]
         for c in range(p):
-            row[c] = z[c, i]
-        part = weight / size
-        for at in range(size):
-            j = targets[np.uint64(start + at)]
-            prices[j, j] += weight
-            for other in range(size):
-                prices[j, targets[np.uint64(start + other)]] -= part
+            totals[c, sets[place]] += stiffness[place] * z[c, chosen[place]]
+
+    mean, moment = np.empty(k), np.empty(p)
+    for number in range(1, count + 1):
+        start, stop, weight = starts[example[number]], starts[example[number] + 1], totals[p, number]
+        part = weight / (stop - start)
+        for c in range(p):
+            moment[c] = totals[c, number]
         for a in range(k):
             total = 0.0
-            for at in range(size):
-                total += axes[a, targets[np.uint64(start + at)]]
-            for at in range(size):
-                j = targets[np.uint64(start + at)]
-                offsets[a, at] = axes[a, j] - total / size
-                pull = weight * offsets[a, at]
-                for quad in range(len(row) // 4):  # a short loop of unknown length would cost more than its work
-                    for c in range(4 * quad, 4 * quad + 4):
-                        cross[j, a, c] += pull * row[c]
-            for b in range(a + 1):
-                total = 0.0
-                for at in range(size):
-                    total += offsets[a, at] * offsets[b, at]
-                spread[a, b, used] = weight * total
+            for at in range(start, stop):
+                total += points[targets[at], a]
+            mean[a] = total / (stop - start)
+        for at in range(start, stop):
+            j = targets[at]
+            prices[j, j] += weight
+            for other in range(start, stop):
+                prices[j, targets[other]] -= part
+            for a in range(k):
+                offset = points[j, a] - mean[a]
+                for c in range(p):
+                    cross[j, a, c] += offset * moment[c]
+                for b in range(a + 1):
+                    scatters[a, b, number] += offset * (points[j, b] - mean[b])
 
-    used, credit = 0, 0.5
-    for place in range(shared):
-        i: Any = np.uint64(chosen[place])
-        size, weight = int(starts[i + np.uint64(1)] - starts[i]), weights[i] / bands[i]
-        if size * size > effort:
-            chance = effort / (size * size)
-            credit += chance
-            if credit < 1:
-                continue
-            credit -= 1
-            weight /= chance
-        if size == 2:  # by far the most common, and the compiler unrolls it
-            add_row(2, i, weight, used)
-        else:
-            add_row(np.int64(size), i, weight, used)
-        chosen[used] = i
-        used += 1
-    return used
+    spread = np.empty((k, k, shared))
+    for a in range(k):
+        for b in range(a + 1):
+            for place in range(shared):
+                spread[a, b, place] = stiffness[place] * scatters[a, b, sets[place]]
+    return chosen[:shared], spread

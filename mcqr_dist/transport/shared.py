@@ -149,35 +149,17 @@ def _project(scores: Floats, band: float, guess: float, targets: Integers, share
     Any set of scores gives a lower bound on that level, and Michelot's method raises it from there. The set is
     that of the scores above `guess`, which must not be empty.
     """
-    level, before = guess, 0
+    level, before, steps = guess, -1, 0
     while True:
         total, count = 0.0, 0
         for j in range(len(scores)):
             total += scores[j] * (scores[j] > level)
             count += scores[j] > level
-        level = max((total - band) / count, -band)
-        # While many points are left, going over all of them in vectors is faster than keeping a list.
-        if 5 * count < len(scores) or 0 < before <= count + 1:
+        if count == before or count == 0 or (steps > 1 and count > before):  # only rounding makes a later set grow
             break
-        before = count if before else len(scores) + 2
-    first = stop = np.uint32(start)
+        level, before, steps = max((total - band) / count, -band), count, steps + 1
+    stop, scale = np.uint32(start), 1 / band
     for j in range(len(scores)):
-        targets[stop], shares[stop] = j, scores[j]
+        targets[stop], shares[stop] = j, (scores[j] - level) * scale
         stop = np.uint32(stop + (scores[j] > level))
-    while True:
-        total = 0.0
-        for at in range(first, stop):
-            total += shares[at]
-        level, below = (total - band) / (stop - first), 0
-        for at in range(first, stop):
-            below += shares[at] <= level
-        if below == 0 or below == stop - first:
-            break
-        stop, previous = first, stop
-        for at in range(first, previous):
-            score = shares[at]
-            targets[stop], shares[stop] = targets[at], score
-            stop = np.uint32(stop + (score > level))
-    for at in range(first, stop):
-        shares[at] = (shares[at] - level) / band
     return int(stop), level
