@@ -9,6 +9,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
 from mcqr_dist.kernels import kernel
+from mcqr_dist.products import gram, inner
 from mcqr_dist.randomness import mix, uniform
 
 
@@ -55,11 +56,11 @@ def moments(rows: Rows) -> Moments:
     with np.errstate(over="ignore", invalid="ignore"):
         # Measured from the first row, a constant column has a scatter of exactly zero.
         x = centred(rows.x, rows.x[0])
-        mean = x @ shares
+        mean = inner(x, shares[None])[:, 0]
         x -= mean[:, None]
         if rows.weights is not None:
             x *= np.sqrt(weights)
-        scatter = x @ x.T
+        scatter = gram(x)
     squares = float(weights @ weights)
     state = mix(rows.index, *(extra.view(np.uint64) for extra in (rows.weights, rows.groups) if extra is not None))
     for values in (rows.x, rows.y):
@@ -151,4 +152,4 @@ def whiten(basis: Basis, rows: Rows) -> Columns:
 def least_squares(y_mean: Floats, rows: Columns) -> Floats:
     """The rows' part of the least-squares slopes on z (d, p)."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return ((rows.y - y_mean[:, None]) * rows.weights) @ rows.z.T
+        return inner((rows.y - y_mean[:, None]) * rows.weights, rows.z)

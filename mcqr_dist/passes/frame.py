@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats, gram, gram_precision
+from mcqr_dist.arrays import Floats
 from mcqr_dist.kernels import kernel
 from mcqr_dist.passes.design import Columns
+from mcqr_dist.products import gram, gram_precision, inner
 
 CLIP = 1e4  # past this whitened norm, a residual keeps its direction and grows only as its logarithm
 _FAR = 3.0  # rows much beyond this ‖r‖²/d drop out of the shape, or a cluster of outliers would flatten it
@@ -98,7 +99,7 @@ def frame_sums(frame: Frame, separately: bool, with_gram: bool, rows: Columns) -
     d, n = white.shape
     pulls, near, level = np.empty(n), np.empty((1 + d, n)), np.zeros(d)
     _weigh(white, squares, rows.weights, separately, pulls, near, level)
-    pull, step = np.column_stack([white.sum(axis=1), white @ rows.z.T]), None
+    pull, step = np.column_stack([white.sum(axis=1), inner(white, rows.z)]), None
     if with_gram:
         design = np.empty((1 + len(rows.z), n), gram_precision(*rows.z.shape))
         design[0] = np.sqrt(pulls)

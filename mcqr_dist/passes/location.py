@@ -8,6 +8,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.kernels import kernel
 from mcqr_dist.passes.frame import Residuals
+from mcqr_dist.products import inner
 
 
 class LocationSums(NamedTuple):
@@ -32,7 +33,7 @@ class LocationQuery:
     def __call__(self, rows: Residuals) -> LocationSums:
         signs, distances = self.signs(rows)
         stiffness = rows.weights / distances
-        hessian = stiffness.sum() * np.eye(len(signs)) - (signs * stiffness) @ signs.T
+        hessian = stiffness.sum() * np.eye(len(signs)) - inner(signs * stiffness, signs)
         return LocationSums(float(rows.weights @ distances), -(signs @ rows.weights), hessian)
 
 

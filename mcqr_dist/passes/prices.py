@@ -11,6 +11,7 @@ from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.kernels import kernel
 from mcqr_dist.passes.frame import Residuals
 from mcqr_dist.passes.terms import Term
+from mcqr_dist.products import inner
 from mcqr_dist.transport.curvature import Curvature, curvature
 from mcqr_dist.transport.shared import Coupling, assign
 from mcqr_dist.transport.sums import Tally, tally
@@ -78,7 +79,7 @@ class PriceQuery:
     def _sums(self, rows: Residuals) -> PriceSums:
         coupling, sums, bands = self.couple(rows)
         bend = curvature(coupling, bands, rows.weights, rows.z, self.term.points)
-        gain, moment = sums.gain + clipped_gain(sums.weighted, rows, self.term), sums.weighted @ rows.z.T
+        gain, moment = sums.gain + clipped_gain(sums.weighted, rows, self.term), inner(sums.weighted, rows.z)
         return PriceSums(sums.value, sums.slack, gain, moment, sums.squares / self.term.dim, sums.mass, bend)
 
 

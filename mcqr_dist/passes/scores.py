@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats, Integers, gram_precision
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.kernels import kernel
 from mcqr_dist.passes.design import Columns
@@ -13,6 +13,7 @@ from mcqr_dist.passes.frame import Residuals
 from mcqr_dist.passes.location import LocationQuery
 from mcqr_dist.passes.prices import PriceQuery, slabs
 from mcqr_dist.passes.units import Squares, Units, row_inflation, square
+from mcqr_dist.products import gram_precision, inner
 from mcqr_dist.randomness import mix
 from mcqr_dist.transport.sums import fill_scores
 
@@ -69,7 +70,7 @@ class ScoreQuery:
         stiffness = _soften(signs, distances, rows.weights, self.bandwidth)
         for a in range(d):
             totals = _bend(signs, stiffness, a, bend)
-            curvature[a, : a + 1] = curvature[: a + 1, a] = np.column_stack([totals, bend[: a + 1] @ rows.z.T])
+            curvature[a, : a + 1] = curvature[: a + 1, a] = np.column_stack([totals, inner(bend[: a + 1], rows.z)])
 
         head = scores[:, :_NEIGHBOURS].astype(float)
         products = head[:, 1:] * head[:, :-1]

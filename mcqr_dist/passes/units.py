@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from mcqr_dist.arrays import Floats, Integers, gram
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.partitions import add
 from mcqr_dist.passes.design import Columns
+from mcqr_dist.products import gram
 
 
 class Squares(NamedTuple):

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats, Integers, gram, gram_precision
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.kernels import kernel
+from mcqr_dist.products import gram, gram_precision
 from mcqr_dist.randomness import mix
 from mcqr_dist.transport.shared import Coupling
 
