@@ -1,4 +1,4 @@
-"""Whole commands on stores of ten million and a hundred million rows. Needs 12 GB of temporary space."""
+"""Whole commands on stores of 10, 20 and 100 million rows. Needs 12 GB of temporary space."""
 
 import shutil
 from functools import partial
@@ -43,10 +43,12 @@ def measure(folder, rows):
 if __name__ == "__main__":
     header("rows", "command", "seconds", "plain reads", "peak, GB")
     with TemporaryDirectory() as scratch:
-        small, large = (measure(Path(scratch), rows) for rows in (10**7, 10**8))
+        small, streamed, large = (measure(Path(scratch), rows) for rows in (10**7, 2 * 10**7, 10**8))
     target("1e8 rows fit in under 2 GB", large["fit"][1] / 1e9, large["fit"][1] < 2e9)
     growth = large["fit"][0] / small["fit"][0]
     target("ten times the rows take at most eleven times as long", growth, growth <= 11)
+    growth = large["fit"][0] / streamed["fit"][0]
+    target("among stores that are not kept in memory, five times the rows take 5.5 times", growth, growth <= 5.5)
     for name in ("predict", "outliers", "report"):
         share, memory = small[name][0] / small["fit"][0], large[name][1] / small[name][1]
         target(f"{name} takes no longer than the fit on 1e7 rows", share, share <= 1)
