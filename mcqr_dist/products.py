@@ -20,7 +20,8 @@ def gram_precision(size: int, count: int) -> type[np.floating[Any]]:
 
 
 def gram(values: Floats) -> Floats:
-    return inner(values, values)
+    """values·valuesᵀ. Unlike `@`, `np.dot` always releases the GIL, but it is slow on a few long lines."""
+    return inner(values, values) if len(values) < 10 else np.asarray(np.dot(values, values.T), float)
 
 
 def inner(left: Floats, right: Floats) -> Floats:
