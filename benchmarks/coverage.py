@@ -38,14 +38,16 @@ def draw(n, d, noise, seed):
     return x, x @ design.coef.T + errors, design.coef, options
 
 
+def rejects(fit, truth, covariates):
+    """Whether a 5% test rejects the true slopes of these covariates, across all responses."""
+    equations = (f"y{a + 1}[x{j + 1}] = {slopes[j]:.17g}" for j in covariates for a, slopes in enumerate(truth))
+    return fit.test(", ".join(equations)).p_value < 0.05
+
+
 def score(fit, truth):
-    """The share of intervals that cover, and of the tests of one covariate across responses that reject."""
+    """The share of intervals that cover, and of the tests of one covariate that reject."""
     assert fit.converged
-    hypotheses = (
-        ", ".join(f"y{a + 1}[x{j + 1}] = {value:.17g}" for a, value in enumerate(column))
-        for j, column in enumerate(truth.T)
-    )
-    rejected = [fit.test(hypothesis).p_value < 0.05 for hypothesis in hypotheses]
+    rejected = [rejects(fit, truth, [j]) for j in range(COVARIATES)]
     return np.mean((fit.ci_lower <= truth) & (truth <= fit.ci_upper)), np.mean(rejected)
 
 
@@ -61,6 +63,11 @@ def refit(n, d, noise, seed):
     x, y, truth, options = draw(n, d, noise, seed)
     replicates = 199 if n == 200 else 30
     return [score(mcqr_dist.bootstrap((x, y), kind="refit", replicates=replicates, seed=seed, **options), truth)]
+
+
+def all_slopes(n, d, noise, seed):
+    x, y, truth, options = draw(n, d, noise, seed)
+    return float(rejects(mcqr_dist.fit((x, y), **options), truth, range(COVARIATES)))
 
 
 def tabulate(results, *methods):
@@ -80,5 +87,9 @@ def tabulate(results, *methods):
 
 if __name__ == "__main__":
     with study(__doc__, 300) as repeat:
+        header("rows", "d", "noise", "data sets", "a test of all slopes rejects")
+        for case in product((200, 1000), (2, 4), ("gaussian", "t2")):
+            rejected = repeat(all_slopes, *case, share=2)
+            row(*case, len(rejected), float(100 * rejected.mean()))
         tabulate(((case, repeat(analytic, *case)) for case in CASES), "sandwich", "multiplier")
         tabulate(((case, repeat(refit, *case, share=0.5)) for case in REFITTED), "refit")

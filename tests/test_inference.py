@@ -88,6 +88,12 @@ def test_dependence_that_leaves_nothing_to_estimate_from_is_refused(options, mes
         mcqr_dist.fit(draw(600)[:2], **options)
 
 
+def test_a_test_of_many_slopes_on_few_rows_rarely_rejects_the_truth():
+    rng, everything = np.random.default_rng(0), "x1, x2, x3, x4, x5"
+    fits = (mcqr_dist.fit((rng.normal(size=(200, 5)), rng.normal(size=(200, 4)))) for _ in range(300))
+    assert 0.02 < np.mean([fit.test(everything).p_value < 0.05 for fit in fits]) < 0.13
+
+
 def test_a_single_restriction_is_the_t_test(fit):
     assert fit.test("y2[log(size)]").p_value == pytest.approx(fit.to_frame()["p_value"][7])
     assert fit.test(f"y1[x] = {fit.ci_upper[0, 0]:.12e}").p_value == pytest.approx(0.05)
@@ -105,7 +111,7 @@ def test_a_single_restriction_is_the_t_test(fit):
 )
 def test_hypotheses_give_the_wald_statistic(fit, hypothesis, rows, values):
     matrix = pd.DataFrame(rows, columns=range(10)).fillna(0).to_numpy(float)
-    gap, q, freedom = matrix @ fit.estimates.ravel() - values, len(rows), 600 - 5
+    gap, q, freedom = matrix @ fit.estimates.ravel() - values, len(rows), (600 - 5) / (2 - 1 / len(rows))
     statistic = gap @ np.linalg.solve(matrix @ fit.covariance @ matrix.T, gap) * (freedom - q + 1) / (freedom * q)
     result = fit.test(hypothesis)
     assert (result.df, result.statistic) == (q, pytest.approx(statistic))

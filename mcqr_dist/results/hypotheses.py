@@ -34,7 +34,8 @@ class WaldTest:
 def test_hypothesis(fit: Record, hypothesis: str) -> WaldTest:
     matrix, values = _restrictions(fit, hypothesis)
     estimates, errors = fit.estimates.ravel(), fit.all_std_errors.ravel()
-    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, fit.correlation, fit.degrees_of_freedom))
+    freedom, rows = fit.degrees_of_freedom, fit.n_rows - len(fit.covariates) - 1
+    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, fit.correlation, freedom, rows))
 
 
 def _squeezed(text: str) -> str:
