@@ -3,16 +3,14 @@
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
-from mcqr_dist.kernels import kernel
 
 
 def mix(keys: Integers, *salts: int | Integers) -> Integers:
     """Hash integer keys with each salt in turn, to 64 well-spread bits (the SplitMix64 finaliser)."""
-    state = keys.astype(np.uint64)
-    _scramble(state)
+    state = _scramble(keys.astype(np.uint64))
     for salt in salts:
         state += np.asarray(salt).astype(np.uint64)
-        _scramble(state)
+        state = _scramble(state)
     return state
 
 
@@ -21,10 +19,10 @@ def uniform(keys: Integers, *salts: int | Integers) -> Floats:
     return ((mix(keys, *salts) >> np.uint64(12)).astype(np.int64) + 0.5) * 2.0**-52
 
 
-@kernel
-def _scramble(states: Integers) -> None:
-    for i in range(len(states)):
-        state = states[i] + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        states[i] = state ^ state >> np.uint64(31)
+def _scramble(state: Integers) -> Integers:
+    state += np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    state ^= state >> np.uint64(31)
+    return state

@@ -26,9 +26,9 @@ def wald(
     left, singular, right = left[:, :rank], singular[:rank], right[:rank]
     if not np.allclose(left @ (left.T @ gaps), gaps, atol=1e-6 * (1 + np.abs(gaps).max())):
         raise InputError("The equations of the hypothesis contradict each other.")
-    freedom = 1 / (1 / freedom + (1 - 1 / rank) / rows)
+    freedom /= 1 + (1 - 1 / rank) * freedom / rows
     covariance = right @ correlation @ right.T
-    if rank > freedom + 1e-9 or np.linalg.eigvalsh(covariance)[0] < 1e-13:
+    if rank > freedom or np.linalg.eigvalsh(covariance)[0] < 1e-13:
         raise InputError(
             f"{rank} restrictions cannot be tested together: their covariance is singular, or rests on too few "
             f"rows, groups or replicates ({freedom:.0f} degrees of freedom)."

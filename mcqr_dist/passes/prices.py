@@ -67,7 +67,8 @@ class PriceQuery:
     band: Band
 
     def __call__(self, rows: Residuals) -> PriceSums:
-        return add_all(*(self._sums(slab) for slab in slabs(rows, max(self.term.size, self.term.dim**2))))
+        width = max(self.term.size, self.term.dim**2)  # a row's shares, or the scatter of its points
+        return add_all(*(self._sums(slab) for slab in slabs(rows, width)))
 
     def couple(self, rows: Residuals) -> tuple[Coupling, Tally, Floats]:
         """The rows' coupling, its tally, and their bands."""
@@ -85,7 +86,7 @@ class PriceQuery:
 
 def clipped_gain(weighted: Floats, rows: Residuals, term: Term) -> float:
     """The part of Σ w u·r that clipping hides, given each row's weighted reference point (k, n)."""
-    if rows.stretch.strides == (0,):  # no row is far, so it is one zero repeated
+    if not rows.stretch.any():
         return 0.0
     far = np.flatnonzero(rows.stretch)
     return float(np.sum(weighted[:, far] * rows.y[term.columns, far] * rows.stretch[far]))

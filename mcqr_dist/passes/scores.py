@@ -1,6 +1,6 @@
 """The pass behind the standard errors: each row's influence on the slopes and the intercept."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -63,11 +63,12 @@ class ScoreQuery:
             matched.append(tally.matched)
             own = scores[query.term.columns.start * p : query.term.columns.stop * p]
             fill_scores(coupling, tally.matched, rows.z, pull - pull.mean(axis=1, keepdims=True), weights, own)
-        signs, distances = self.location.signs(rows)
-        np.multiply(signs, weights, out=scores[d * p :])
+        np.multiply(self.location.signs(rows)[0], weights, out=scores[d * p :])
 
         curvature, bend = np.empty((d, d, 1 + p)), np.empty((d, n))
-        stiffness = _soften(signs, distances, rows.weights, self.bandwidth)
+        softer = replace(self.location, softening=float(np.hypot(self.location.softening, self.bandwidth)))
+        signs, distances = softer.signs(rows)
+        stiffness = rows.weights / distances
         for a in range(d):
             totals = _bend(signs, stiffness, a, bend)
             curvature[a, : a + 1] = curvature[: a + 1, a] = np.column_stack([totals, inner(bend[: a + 1], rows.z)])
@@ -81,20 +82,6 @@ class ScoreQuery:
         return ScoreSums(
             None, Units.of(scores, np.vstack(matched) * weights, rows, self.serial), curvature, neighbours, largest
         )
-
-
-@kernel
-def _soften(signs: Floats, distances: Floats, weights: Floats, bandwidth: float) -> Floats:
-    """Shorten the signs (d, n) as if `bandwidth` were added to each distance, and return weight / that distance."""
-    stiffness = np.empty(len(distances))
-    for i in range(len(distances)):
-        stiffness[i] = 1 / np.sqrt(distances[i] ** 2 + bandwidth**2)
-    for a in range(len(signs)):
-        for i in range(len(distances)):
-            signs[a, i] *= distances[i] * stiffness[i]
-    for i in range(len(distances)):
-        stiffness[i] *= weights[i]
-    return stiffness
 
 
 @kernel
