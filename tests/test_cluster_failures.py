@@ -133,7 +133,9 @@ def test_local_workers_need_no_main_guard_and_die_with_their_driver(tmp_path):
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], text=True, **pipes) as driver:
         assert driver.stdout.readline().split() == [str(32 * 2**20), "True"]
         (worker,) = psutil.Process(driver.pid).children()
-        assert list(tmp_path.glob("mcqr-worker-*"))
+        (scratch,) = tmp_path.glob("mcqr-worker-*")
+        for spilled in range(2000):  # removing these takes longer than noticing that the scheduler is gone
+            (scratch / str(spilled)).touch()
         driver.kill()
     eventually(lambda: is_gone(worker), 10)
-    assert not list(tmp_path.glob("mcqr-worker-*"))
+    assert not scratch.exists()

@@ -10,11 +10,12 @@ import sys
 import threading
 from concurrent.futures import Future
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 from mcqr_dist.cluster.settings import CONNECT_SECONDS, DASK, LOOPBACK
 
 _TASKS = "mcqr_dist.passes.dataset"
+_LEAVING = threading.Lock()
 
 
 def main(scratch: str) -> None:
@@ -27,16 +28,22 @@ def main(scratch: str) -> None:
         asyncio.run(_work(scratch, **orders.result()))
     except (OSError, RuntimeError) as error:
         print(f"A worker could not join the scheduler: {error.__cause__ or error}", file=sys.stderr, flush=True)
-        os._exit(1)
-    os._exit(0)  # without waiting for a task that nobody wants any more
+        _leave(scratch, 1)
+    _leave(scratch, 0)
 
 
 def _follow_parent(orders: Future[dict[str, Any]], scratch: str) -> None:
     with os.fdopen(0, closefd=False) as parent:
         for line in parent:
             orders.set_result(json.loads(line))
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(0)
+    _leave(scratch, 0)
+
+
+def _leave(scratch: str, status: int) -> NoReturn:
+    """Exit without waiting for a task. A parent's death ends the scheduler too, so both threads may come here."""
+    with _LEAVING:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(status)
 
 
 async def _work(scratch: str, address: str, keys: str, memory_limit: str | float, log_level: str) -> None:
