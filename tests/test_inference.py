@@ -91,7 +91,16 @@ def test_dependence_that_leaves_nothing_to_estimate_from_is_refused(options, mes
 def test_a_test_of_many_slopes_on_few_rows_rarely_rejects_the_truth():
     rng, everything = np.random.default_rng(0), "x1, x2, x3, x4, x5"
     fits = (mcqr_dist.fit((rng.normal(size=(200, 5)), rng.normal(size=(200, 4)))) for _ in range(300))
-    assert 0.02 < np.mean([fit.test(everything).p_value < 0.05 for fit in fits]) < 0.13
+    assert 0.02 < np.mean([fit.test(everything).p_value < 0.05 for fit in fits]) < 0.08
+
+
+def test_shape_noise_is_how_much_the_covariances_shape_varies_between_data_sets():
+    rng = np.random.default_rng(0)
+    fits = [mcqr_dist.fit((rng.normal(size=(1000, 3)), rng.normal(size=(1000, 4)))) for _ in range(40)]
+    slopes = np.flatnonzero(np.arange(16) % 4)
+    pairs = np.array([fit.correlation[np.ix_(slopes, slopes)][np.triu_indices(12, 1)] for fit in fits])
+    stated = np.mean([1 / fit.degrees_of_freedom + fit.errors["shape_noise"] for fit in fits])
+    assert pairs.var(axis=0).mean() == pytest.approx(stated, rel=0.25)  # 1/ν for ν Gaussian rows
 
 
 def test_a_single_restriction_is_the_t_test(fit):
@@ -111,7 +120,8 @@ def test_a_single_restriction_is_the_t_test(fit):
 )
 def test_hypotheses_give_the_wald_statistic(fit, hypothesis, rows, values):
     matrix = pd.DataFrame(rows, columns=range(10)).fillna(0).to_numpy(float)
-    gap, q, freedom = matrix @ fit.estimates.ravel() - values, len(rows), (600 - 5) / (2 - 1 / len(rows))
+    gap, q = matrix @ fit.estimates.ravel() - values, len(rows)
+    freedom = 1 / (1 / (600 - 5) + (1 - 1 / q) * fit.errors["shape_noise"])
     statistic = gap @ np.linalg.solve(matrix @ fit.covariance @ matrix.T, gap) * (freedom - q + 1) / (freedom * q)
     result = fit.test(hypothesis)
     assert (result.df, result.statistic) == (q, pytest.approx(statistic))

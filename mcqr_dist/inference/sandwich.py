@@ -19,6 +19,7 @@ class Sandwich(NamedTuple):
     std_error: Floats  # (d, 1 + p): each response's intercept, then its slopes
     correlation: Floats  # of those, row by row; unlike a covariance it cannot overflow
     degrees_of_freedom: float
+    shape_noise: float  # what a test of many restrictions adds to the reciprocal of those
     n_groups: int | None
     serial_correlation: float  # of neighbouring rows' scores, if it is beyond doubt
     leverage: Largest
@@ -69,6 +70,7 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
         np.hypot((spread * units).reshape(d, 1 + p), rounding),
         correlation,
         freedom,
+        _shape_noise(solved, curvatures),
         n_groups,
         serial,
         sums.leverage,
@@ -87,6 +89,20 @@ def block_inflation(solved: Solved, options: Options) -> list[float]:
         float(np.clip(smooth.solution.loss / max(exact.loss, 1e-300), 1, 1.25) * np.sqrt(1 + term.step**2 / 12))
         for term, smooth, exact in zip(solved.terms, solved.wide, solved.solutions, strict=True)
     ]
+
+
+def _shape_noise(solved: Solved, curvatures: tuple[Floats, ...]) -> float:
+    """How much noisier the covariance's entries are than those of a sample covariance of Gaussian scores.
+
+    Scores are products, with heavier tails. And the curvature, which enters twice, rests on the rows in the band alone.
+    """
+    (d, p), noise = solved.slopes.shape, 0.0
+    for term, smooth, curvature in zip(solved.terms, solved.wide, curvatures, strict=True):
+        size = len(curvature)
+        mean = np.trace(smooth.hessian[:size, :size]) / size
+        variance = max(smooth.squares * solved.n - term.dim * mean**2, 0.0) / solved.n_distinct
+        noise += variance / (d * np.trace(curvature) / size) ** 2
+    return float(0.5 / max(solved.n - p - 1, 1.0) + 4 * noise)
 
 
 def _serial_correlation(neighbours: Floats) -> float:

@@ -8,13 +8,19 @@ from mcqr_dist.errors import InputError
 
 
 def wald(
-    matrix: Floats, values: Floats, estimates: Floats, std_error: Floats, correlation: Floats, freedom: float, rows: int
+    matrix: Floats,
+    values: Floats,
+    estimates: Floats,
+    std_error: Floats,
+    correlation: Floats,
+    freedom: float,
+    noise: float,
 ) -> tuple[float, int, float, float]:
     """Test matrix·estimates = values. Returns F, its two degrees of freedom and the p-value.
 
     The covariance is itself estimated, with `freedom` degrees of freedom, so the reference is Hotelling's.
-    Scores are products, with heavier tails than Hotelling assumes: the covariance of many of them is about as noisy
-    as if it came from half of the `rows`. One restriction stays the t test, as in the intervals.
+    Its shape is noisier still, by `noise`, and that counts for more the more restrictions there are.
+    One restriction stays the t test, as in the intervals.
     """
     scaled = matrix * std_error
     sizes = np.abs(scaled).max(axis=1)
@@ -26,7 +32,7 @@ def wald(
     left, singular, right = left[:, :rank], singular[:rank], right[:rank]
     if not np.allclose(left @ (left.T @ gaps), gaps, atol=1e-6 * (1 + np.abs(gaps).max())):
         raise InputError("The equations of the hypothesis contradict each other.")
-    freedom /= 1 + (1 - 1 / rank) * freedom / rows
+    freedom /= 1 + (1 - 1 / rank) * freedom * noise
     covariance = right @ correlation @ right.T
     if rank > freedom or np.linalg.eigvalsh(covariance)[0] < 1e-13:
         raise InputError(

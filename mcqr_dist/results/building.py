@@ -60,6 +60,7 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
             "description": f"sandwich, for {dependence}",
             "dependence": dependence,
             "degrees_of_freedom": float(errors.degrees_of_freedom),
+            "shape_noise": errors.shape_noise,
             "n_groups": errors.n_groups,
             "inflation": errors.inflation,
             "interval": "normal",

@@ -34,8 +34,8 @@ class WaldTest:
 def test_hypothesis(fit: Record, hypothesis: str) -> WaldTest:
     matrix, values = _restrictions(fit, hypothesis)
     estimates, errors = fit.estimates.ravel(), fit.all_std_errors.ravel()
-    freedom, rows = fit.degrees_of_freedom, fit.n_rows - len(fit.covariates) - 1
-    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, fit.correlation, freedom, rows))
+    freedom, noise = fit.degrees_of_freedom, fit.errors["shape_noise"]
+    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, fit.correlation, freedom, noise))
 
 
 def _squeezed(text: str) -> str:

@@ -25,6 +25,7 @@ class Smooth(NamedTuple):
     tol: float
     hessian: Floats  # in (slopes, prices)
     metric: Floats  # positive definite: the Hessians of the wider bands so far
+    squares: float = 0.0  # of the rows' parts of the curvature
 
     def profile(self) -> tuple[Floats, Floats]:
         """K = H_bψ·H_ψψ⁺, how prices pull on the slopes' equation, and the slopes' curvature J = H_bb - K·H_ψb."""
@@ -98,7 +99,7 @@ def _newton(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, wa
         yardstick.moment(sums.moment, sums.variance), yardstick.marginal(sums.mass), max(sums.slack, 0.0)
     )
     solution = Solution(end.point[:size].reshape(shape), prices, loss, certificate, converged)
-    return Smooth(solution, band, yardstick.tol, end.hessian, metric)
+    return Smooth(solution, band, yardstick.tol, end.hessian, metric, sums.curvature.squares)
 
 
 def narrow(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, watch: Watch) -> Search[Smooth]:

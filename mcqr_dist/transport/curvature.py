@@ -19,6 +19,7 @@ class Curvature(NamedTuple):
     prices: Floats  # (m, m)
     cross: Floats  # (k·p, m)
     slopes: Floats  # (k·p, k·p)
+    squares: float  # of the rows' parts of `slopes`, z aside: the fewer rows it rests on, the larger
 
 
 def curvature(coupling: Coupling, bands: Floats, weights: Floats, z: Floats, points: Floats) -> Curvature:
@@ -28,9 +29,9 @@ def curvature(coupling: Coupling, bands: Floats, weights: Floats, z: Floats, poi
     """
     (m, k), p = points.shape, len(z)
     prices, cross, slopes = np.zeros((m, m)), np.zeros((m, k, p)), np.zeros((k, p, k, p))
-    chosen, spread = _curvature(*coupling[:2], bands, weights, z, points, _labels(m), prices, cross)
+    chosen, spread, squares = _curvature(*coupling[:2], bands, weights, z, points, _labels(m), prices, cross)
     (_slopes_by_loop if p <= _FEW_COVARIATES else _slopes_by_blas)(z, chosen, spread, slopes)
-    return Curvature(prices, cross.reshape(m, k * p).T, slopes.reshape(k * p, k * p))
+    return Curvature(prices, cross.reshape(m, k * p).T, slopes.reshape(k * p, k * p), squares)
 
 
 @cache
@@ -88,8 +89,11 @@ def _curvature(
     labels: Integers,
     prices: Floats,
     cross: Floats,
-) -> tuple[Integers, Floats]:
-    """Fill `prices` and `cross`. Returns the shared rows and the weighted scatter (k, k, rows) of each one's points."""
+) -> tuple[Integers, Floats, float]:
+    """Fill `prices` and `cross`.
+
+    Returns the shared rows, the weighted scatter (k, k, rows) of each one's points, and the scatters' sum of squares.
+    """
     (p, n), k = z.shape, points.shape[1]
     chosen, shared = np.empty(n + 1, np.uint32), 0
     for i in range(n):  # listed without a branch, which would be as hard to predict as a coin
@@ -144,9 +148,10 @@ def _curvature(
                 for b in range(a + 1):
                     scatters[a, b, number] += offset * (points[j, b] - mean[b])
 
-    spread = np.empty((k, k, shared))
+    spread, squares = np.empty((k, k, shared)), 0.0
     for a in range(k):
         for b in range(a + 1):
             for place in range(shared):
-                spread[a, b, place] = stiffness[place] * scatters[a, b, sets[place]]
-    return chosen[:shared], spread
+                spread[a, b, place] = part = stiffness[place] * scatters[a, b, sets[place]]
+                squares += (1 + (a != b)) * part * part
+    return chosen[:shared], spread, squares
