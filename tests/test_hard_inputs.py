@@ -43,6 +43,15 @@ def test_likert_slopes_are_close_to_least_squares(parts, categorical):
     assert (np.abs(fit.coef - linear) < 0.06 * np.abs(linear) + fit.std_error).all()
 
 
+@pytest.mark.parametrize("extra", [-2, -1, 0, 1, 2])
+def test_a_missing_value_code_in_just_about_a_whole_number_of_cells_takes_few_passes(extra):
+    x, y, coef = draw(14_000, d=4, seed=extra + 2)
+    y[: 14_000 // 16 + extra] += 99_999  # a row or two must then cross the gap, which hardly changes the loss
+    fit = converged(x, y)
+    assert apart(fit, coef) < 4
+    assert fit.passes < 150
+
+
 @pytest.mark.parametrize("d", [1, 2, 4])
 @pytest.mark.parametrize("n", [1000, 30_000])
 def test_45_percent_contamination_costs_little(n, d):

@@ -81,6 +81,8 @@ def _between(low: _Probe, high: _Probe) -> float:
     corner = (high.slope - (high.rise - low.rise) / width) / turn  # where the two tangents meet, from 0 to 1
     straight = max(0.0, 2 * corner - 1)
     guess = corner if corner < 0.3 else straight - (1 - straight) * low.slope / turn
+    if low.length > 0:  # a step short of the bend has shown that the function does run straight
+        guess = max(guess, corner / 2)
     return low.length + width * float(np.clip(guess, 1e-3, 0.999))
 
 

@@ -15,6 +15,7 @@ from mcqr_dist.solver.newton import Local, minimise, solve
 from mcqr_dist.solver.stages import Watch
 
 _NARROWING = 6.0
+_DIRECT_PASSES = 25  # blurring costs more than this, since every row is then shared
 
 
 class Smooth(NamedTuple):
@@ -52,11 +53,15 @@ def with_covariates(start: Smooth, p: int) -> Smooth:
 
 
 def share_prices(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, watch: Watch) -> Search[Smooth]:
-    """Solve under `band`, from a solution that was found on other rows or with other weights."""
+    """Solve under `band`, from a solution that was found on other rows, with other weights or under another band."""
     # Gross outliers make some prices huge, and so is their sampling error. A step of that size would drop a
     # point into the bulk of the rows and take them all, so the bulk is first blurred on the same scale.
     floor = float(np.ptp(start.solution.prices)) * min(0.1, 1 / np.sqrt(yardstick.n))
     if floor > 2:
+        if _has_many_rows(yardstick):
+            direct = yield from _newton(yardstick, start, band, min(max_passes, _DIRECT_PASSES), watch)
+            if direct.solution.converged:
+                return direct
         start = start._replace(hessian=start.hessian / floor, metric=start.metric / floor)
         while floor > max(0.1, 2 * (band.floor + band.width)):
             start = yield from _newton(
@@ -64,6 +69,11 @@ def share_prices(yardstick: Yardstick, start: Smooth, band: Band, max_passes: in
             )
             floor /= _NARROWING
     return (yield from _newton(yardstick, start, band, max_passes, watch))
+
+
+def _has_many_rows(yardstick: Yardstick) -> bool:
+    """Whether the start is usually close enough to do without blurring, which is then kept for when Newton stalls."""
+    return yardstick.n >= 50 * yardstick.term.size
 
 
 def _newton(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, watch: Watch) -> Search[Smooth]:
@@ -107,9 +117,10 @@ def narrow(yardstick: Yardstick, start: Smooth, band: Band, max_passes: int, wat
     ratio = (start.band.width + band.floor) / (band.width + band.floor)
     steps = max(1, int(np.ceil(np.log(ratio) / np.log(_NARROWING))))
     rough = replace(yardstick, tol=max(yardstick.tol, 0.05))
+    step = share_prices if _has_many_rows(yardstick) else _newton
     for left in range(steps - 1, 0, -1):
         width = (band.width + band.floor) * ratio ** (left / steps) - band.floor
-        start = yield from _newton(rough, start, band._replace(width=width), max_passes, watch)
+        start = yield from step(rough, start, band._replace(width=width), max_passes, watch)
         if not start.solution.converged:
             return start
-    return (yield from _newton(yardstick, start, band, max_passes, watch))
+    return (yield from step(yardstick, start, band, max_passes, watch))
