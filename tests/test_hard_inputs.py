@@ -44,7 +44,7 @@ def test_likert_slopes_are_close_to_least_squares(parts, categorical):
 
 
 @pytest.mark.parametrize("extra", [-2, -1, 0, 1, 2])
-def test_a_missing_value_code_in_just_about_a_whole_number_of_cells_takes_few_passes(extra):
+def test_outliers_that_just_about_fill_a_whole_number_of_cells_take_few_passes(extra):
     x, y, coef = draw(14_000, d=4, seed=extra + 2)
     y[: 14_000 // 16 + extra] += 99_999  # a row or two must then cross the gap, which hardly changes the loss
     fit = converged(x, y)
@@ -98,6 +98,15 @@ def test_a_mostly_zero_response_is_reported_and_spares_the_other(parts):
         fit = converged(x, y)
     assert np.abs(fit.coef[0]).max() < 0.05
     assert np.max(np.abs(fit.coef[1] - COEF[1]) / fit.std_error[1]) < 4
+
+
+def test_a_missing_value_code_is_named_but_a_far_group_that_the_model_explains_is_not(parts):
+    x, _, noise = parts
+    y, chosen = np.round(x @ COEF.T + 3 * noise), np.arange(len(x)) % 12 == 0
+    assert converged(np.c_[x, chosen], y + 9999 * chosen[:, None]).notes == []
+    y[chosen, 1] = -9999
+    with pytest.warns(mcqr_dist.MCQRWarning, match="About [789]% of y2 is -9999, far"):
+        assert len(converged(x, y).notes) == 1
 
 
 @pytest.mark.parametrize("size", [1e12, 1e300])

@@ -139,6 +139,12 @@ def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options)
                 f"About {atom:.0%} of {name} is one value. Like a median's, its slopes may stay near zero "
                 "whatever the other rows do."
             )
+    for name, (value, share) in zip(dataset.source.responses, solved.standard.codes, strict=True):
+        if share > 0.01:
+            notes.append(
+                f"About {share:.0%} of {name} is {value:.12g}, far from the fit, which pulls the slopes towards zero. "
+                "If it stands for a missing value, blank it out."
+            )
     typical = (1 + len(dataset.source.covariates)) / solved.n
     if typical > 0.25:
         notes.append("There are fewer than four rows for each term, so the intervals are only rough.")

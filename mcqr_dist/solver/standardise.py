@@ -9,7 +9,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.options import Options
 from mcqr_dist.passes.design import Columns
-from mcqr_dist.passes.frame import Frame, FrameSums, Residuals, frame_sums, scales_of
+from mcqr_dist.passes.frame import Frame, FrameSums, Residuals, frame_sums, in_frame, scales_of
 from mcqr_dist.passes.sweeps import Sweeps
 from mcqr_dist.passes.terms import COARSE_STEP
 
@@ -40,6 +40,7 @@ class Grain(NamedTuple):
 class Standard(NamedTuple):
     frame: Frame
     grain: Grain
+    codes: list[tuple[float, float]]  # each response's most common far value, and its share of the rows
     separate: bool = False  # some response is coarse or has no noise, so it must not be mixed with the others
 
     @property
@@ -73,6 +74,7 @@ def standardise(drawn: Columns, everything: Sweeps[Columns], n_rows: int, n: flo
     # Scaling each response alone comes first: it shows the shape which rows are far, and is all that few rows support.
     frame = pilot.iterate(frame, 0.01)
     separate = bool(np.any(np.diag(frame.whitener) * np.maximum(20 * grain.tiny_scale, grain.step) > COARSE_STEP))
+    codes = [_code(*columns, sample.weights) for columns in zip(sample.y, in_frame(frame, sample).y, strict=True)]
 
     def settled(pilot: _Pilot) -> Frame:
         if d == 1 and not grain.step.any() and not separate:  # a lone continuous response's scale changes no slope
@@ -90,8 +92,8 @@ def standardise(drawn: Columns, everything: Sweeps[Columns], n_rows: int, n: flo
     frame = shaped if sound and shaped is not None else settled(pilot)
     if not whiten:
         scale = np.linalg.norm(frame.colour(), 2)
-        return Standard(frame._replace(whitener=np.eye(d) / scale), grain._replace(step=np.zeros(d)))
-    return Standard(frame, grain, separate)
+        return Standard(frame._replace(whitener=np.eye(d) / scale), grain._replace(step=np.zeros(d)), codes)
+    return Standard(frame, grain, codes, separate)
 
 
 def spans_two_clusters(frame: Frame, sample: Residuals, slopes: Floats) -> bool:
@@ -126,6 +128,16 @@ def _grain(values: Floats, rows: Columns) -> tuple[float, float, float, float]:
     counted = mass * (others if mass.max() > 0.5 else 1)  # one dominant value is an atom, not a lattice
     step = _quantiles(nearest * tied, counted, np.linspace(0.25, 0.75, 51)).mean()
     return float(median), float(spread), float(step), float(np.max(mass * tied))
+
+
+def _code(values: Floats, residuals: Floats, weights: Floats) -> tuple[float, float]:
+    """The value that most rows far from the fit hold, whatever their covariates, and its share of all rows."""
+    far = np.abs(residuals) > 50
+    levels, which = np.unique(values[far], return_inverse=True)
+    mass = np.bincount(which, weights[far], minlength=1)
+    if len(np.unique(residuals[far][which == mass.argmax()])) < 5:
+        return 0.0, 0.0
+    return float(levels[mass.argmax()]), float(mass.max())
 
 
 def _quantiles(values: Floats, mass: Floats, levels: float | Floats) -> Floats:
