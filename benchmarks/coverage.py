@@ -21,9 +21,9 @@ REFITTED = [
 ]
 
 
-def draw(n, d, noise, seed):
+def draw(n, d, noise, seed, p=COVARIATES):
     """X, Y, the true slopes and the options that describe the dependence."""
-    design = Design(COVARIATES, d, noise if noise in ("gaussian", "pareto") else "t2", seed=seed)
+    design = Design(p, d, noise if noise in ("gaussian", "pareto") else "t2", seed=seed)
     x, y = design.draw(n)
     errors, options, rng = y - x @ design.coef.T, {}, np.random.default_rng(seed)
     if noise == "heteroskedastic":
@@ -31,7 +31,7 @@ def draw(n, d, noise, seed):
     elif noise == "grouped":  # half of the covariates' variance, and a noise term, belong to the group
         count = 50 if n == 200 else 200
         groups = options["groups"] = rng.permutation(n) % count
-        x, errors = x + rng.normal(size=(count, COVARIATES))[groups], errors + rng.normal(size=(count, d))[groups]
+        x, errors = x + rng.normal(size=(count, p))[groups], errors + rng.normal(size=(count, d))[groups]
     elif noise == "serial":
         memory, options["serial"] = (0.5, 10) if n == 200 else (0.8, 100)
         x, errors = (lfilter([1], [1, -memory], values, axis=0) for values in (x, errors))
@@ -65,9 +65,9 @@ def refit(n, d, noise, seed):
     return [score(mcqr_dist.bootstrap((x, y), kind="refit", replicates=replicates, seed=seed, **options), truth)]
 
 
-def all_slopes(n, d, noise, seed):
-    x, y, truth, options = draw(n, d, noise, seed)
-    return float(rejects(mcqr_dist.fit((x, y), **options), truth, range(COVARIATES)))
+def all_slopes(n, d, p, noise, seed):
+    x, y, truth, options = draw(n, d, noise, seed, p)
+    return float(rejects(mcqr_dist.fit((x, y), **options), truth, range(p)))
 
 
 def tabulate(results, *methods):
@@ -87,8 +87,9 @@ def tabulate(results, *methods):
 
 if __name__ == "__main__":
     with study(__doc__, 300) as repeat:
-        header("rows", "d", "noise", "data sets", "a test of all slopes rejects")
-        for case in product((200, 1000), (2, 4), ("gaussian", "t2")):
+        header("rows", "d", "p", "noise", "data sets", "a test of all slopes rejects")
+        noises = ("gaussian", "t2")
+        for case in (*product((200, 1000), (2, 4), [5], noises), *product([1000], (2, 4), [20], noises)):
             rejected = repeat(all_slopes, *case, share=2)
             row(*case, len(rejected), float(100 * rejected.mean()))
         tabulate(((case, repeat(analytic, *case)) for case in CASES), "sandwich", "multiplier")
