@@ -70,11 +70,17 @@ def moments(rows: Rows) -> Moments:
 
 
 def centred(x: Floats, centre: Floats) -> Floats:
-    """(x - centre)ᵀ for x (n, p), transposed in runs that stay in cache."""
-    out, size = np.empty(x.shape[::-1]), max(256, 2**16 // len(centre))
-    for start in range(0, len(x), size):
-        np.subtract(x[start : start + size].T, centre[:, None], out=out[:, start : start + size])
+    """(x - centre)ᵀ for x (n, p)."""
+    out = np.empty(x.shape[::-1])
+    for run in _runs(*x.shape):
+        np.subtract(x[run].T, centre[:, None], out=out[:, run])
     return out
+
+
+def _runs(n: int, p: int) -> list[slice]:
+    """Runs of rows that stay in cache."""
+    size = max(256, 2**16 // p)
+    return [slice(start, start + size) for start in range(0, n, size)]
 
 
 @kernel
@@ -144,9 +150,12 @@ class Columns:
 
 
 def whiten(basis: Basis, rows: Rows) -> Columns:
-    z = basis.whitener @ centred(rows.x, basis.mean)
+    z, squares = np.empty(rows.x.shape[::-1]), np.empty(len(rows.x))
+    for run in _runs(*rows.x.shape):
+        part = np.matmul(basis.whitener, centred(rows.x[run], basis.mean), out=z[:, run])
+        np.einsum("ij,ij->j", part, part, out=squares[run])
     weights = np.full(len(rows.index), 1 / basis.weight) if rows.weights is None else rows.weights / basis.weight
-    return Columns(z, np.ascontiguousarray(rows.y.T), weights, np.einsum("ij,ij->j", z, z), rows.index, rows.groups)
+    return Columns(z, np.ascontiguousarray(rows.y.T), weights, squares, rows.index, rows.groups)
 
 
 def least_squares(y_mean: Floats, rows: Columns) -> Floats:
