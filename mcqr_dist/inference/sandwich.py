@@ -55,6 +55,7 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
     spread = np.sqrt(np.diag(covariance))
 
     freedom, n_groups = max(solved.n - p - 1, 1.0), None
+    shape_noise = _shape_noise(solved, curvatures, freedom)
     if options.serial is not None:
         freedom = min(freedom, 1.5 * solved.moments.n_rows / options.serial)
     elif sums.units is not None:
@@ -70,7 +71,7 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
         np.hypot((spread * units).reshape(d, 1 + p), rounding),
         correlation,
         freedom,
-        _shape_noise(solved, curvatures),
+        shape_noise,
         n_groups,
         serial,
         sums.leverage,
@@ -91,18 +92,18 @@ def block_inflation(solved: Solved, options: Options) -> list[float]:
     ]
 
 
-def _shape_noise(solved: Solved, curvatures: tuple[Floats, ...]) -> float:
+def _shape_noise(solved: Solved, curvatures: tuple[Floats, ...], row_freedom: float) -> float:
     """How much noisier the covariance's entries are than those of a sample covariance of Gaussian scores.
 
     Scores are products, with heavier tails. And the curvature, which enters twice, rests on the rows in the band alone.
     """
-    (d, p), noise = solved.slopes.shape, 0.0
+    d, noise = len(solved.slopes), 0.0
     for term, smooth, curvature in zip(solved.terms, solved.wide, curvatures, strict=True):
         size = len(curvature)
         mean = np.trace(smooth.hessian[:size, :size]) / size
         variance = max(smooth.squares * solved.n - term.dim * mean**2, 0.0) / solved.n_distinct
         noise += variance / (d * np.trace(curvature) / size) ** 2
-    return float(0.5 / max(solved.n - p - 1, 1.0) + 4 * noise)
+    return float(0.5 / row_freedom + 4 * noise)
 
 
 def _serial_correlation(neighbours: Floats) -> float:
