@@ -13,6 +13,10 @@ class RankError(InputError):
     """The rows do not determine every coefficient: they are too few, or covariates are constant or collinear."""
 
 
+class StorageError(MCQRError, RuntimeError):
+    """The place that holds the data keeps failing. The data may be sound, so the same command can succeed later."""
+
+
 class ClusterError(MCQRError, RuntimeError):
     """A cluster cannot be reached or cannot finish the work."""
 
