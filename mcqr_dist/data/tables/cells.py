@@ -1,8 +1,9 @@
 """Reading a column's cells as numbers, labels or dates."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -21,16 +22,24 @@ _DATE_FORMS = ("%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%d %B %Y", "%d-%
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d{1,4}[/.-]\d\d?[/.-]\d{2,4}\b")
 
 
-class Labels(NamedTuple):
+@dataclass(frozen=True)
+class Labels:
     codes: Integers  # positions in `names`, or -1 where missing
     names: list[str]
+    ordered: bool = False  # whether `names` are all the column's categories, in an order that it declares
 
     @classmethod
-    def of(cls, codes: Integers, names: list[str | None]) -> "Labels":
+    def of(cls, codes: Integers, names: Sequence[str | None], ordered: bool = False) -> "Labels":
         """Merge repeated names, and treat None as missing."""
         kept = {name: code for code, name in enumerate(dict.fromkeys(n for n in names if n is not None))}
         recode = np.array([-1 if name is None else kept[name] for name in names] + [-1], np.int32)
-        return cls(recode[codes], list(kept))
+        return cls(recode[codes], list(kept), ordered)
+
+    def __getitem__(self, rows: slice) -> "Labels":
+        return Labels(self.codes[rows], self.names, self.ordered)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.codes, self.names))
 
 
 @dataclass(frozen=True)
@@ -104,9 +113,8 @@ class Cells:
             coded = self.values if pa.types.is_dictionary(self.values.type) else self.values.dictionary_encode()
         except pa.ArrowException as error:
             raise InputError(f"{self.name} holds {self.values.type}, which cannot be a category.") from error
-        return Labels.of(
-            coded.indices.cast(pa.int64()).fill_null(-1).to_numpy(), [*map(self._label, coded.dictionary.to_pylist())]
-        )
+        codes = coded.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return Labels.of(codes, [*map(self._label, coded.dictionary.to_pylist())], coded.type.ordered)
 
     def _label(self, value: Any) -> str | None:
         if value is None or value != value:
