@@ -1,10 +1,12 @@
 """Plain text for a terminal."""
 
+import csv
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-FORMULA_START = r"[=@\t\r]|[-+].*[^\d.]"  # a plain signed number is harmless
+FORMULA_START = r"[=@\t\r\n]|[-+].*[^\d.]"  # a plain signed number is harmless
 
 
 def printable(text: object) -> str:
@@ -24,7 +26,7 @@ def aligned(rows: Sequence[Sequence[str]], labels: int) -> str:
     )
 
 
-def rows_used(n_rows: int, n_dropped: int, dropped: list[dict[str, Any]], **_: Any) -> str:
+def rows_used(n_rows: int, n_dropped: int, dropped: Sequence[Mapping[str, object]], **_: object) -> str:
     causes = ", ".join(f"{item['column']} {item['reason']}: {item['rows']:,}" for item in dropped)
     return f"Rows: {n_rows:,} used" + (f", {n_dropped:,} left out ({causes})." if n_dropped else ".")
 
@@ -32,6 +34,13 @@ def rows_used(n_rows: int, n_dropped: int, dropped: list[dict[str, Any]], **_: A
 def inert(cell: str) -> str:
     """A CSV cell that a spreadsheet will show as text and not run as a formula."""
     return f"'{cell}" if re.match(FORMULA_START, cell) else cell
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    line = io.StringIO()
+    # The writer quotes only the line breaks that are in its terminator, which by default has both kinds.
+    csv.writer(line).writerow(inert(cell) if isinstance(cell, str) else cell for cell in cells)
+    return line.getvalue().removesuffix("\r\n")
 
 
 def outlier_cells(outliers: list[dict[str, Any]]) -> list[list[str]]:

@@ -116,7 +116,7 @@ def test_a_saved_classifier_is_the_same_classifier(features, table, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda saved: saved.pop("medians"), "lacks 'medians'"),
+        (lambda saved: saved.pop("medians"), "missing required field medians"),
         (lambda saved: saved.pop("kind"), "not a saved classifier"),
         (lambda saved: saved.update(format_version=99), "Upgrade"),
         (lambda saved: saved["point"]["mu"].pop(), "mu must be finite"),

@@ -5,11 +5,12 @@ from typing import Any
 import click
 
 import mcqr_dist
+from mcqr_dist.files import guard_output
 from mcqr_dist.minimax.options import ClassifierOptions
 from mcqr_dist.options import Where, split_where
 from mcqr_dist.text import printable
 from mcqr_dist_cli.display import progress_display
-from mcqr_dist_cli.shared import NOT_CONVERGED, check_out, given, json_option, options_of, out_option
+from mcqr_dist_cli.shared import NOT_CONVERGED, given, json_option, options_of, out_option
 
 
 @click.group()
@@ -26,7 +27,8 @@ def classify() -> None:
 @json_option
 def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
     """Learn from DATA, a zarr group or a table, and print bounds on the error rate."""
-    check_out(out, data)
+    if out is not None:
+        guard_output(out, "classifier", data)
     where, model = split_where(given(options))
     classifier = mcqr_dist.MinimaxRiskClassifier(**model)
     with progress_display() as progress:
@@ -47,7 +49,7 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
 @options_of(ClassifierOptions, "allow_missing_chunks")
 def predict(model: str, data: str, out: str, randomized: bool, seed: int | None, allow_missing_chunks: bool) -> None:
     """Write the most probable class of each row of DATA, and the probabilities, under a saved MODEL."""
-    check_out(out, model, data)
+    guard_output(out, "predictions", data)
     classifier = mcqr_dist.MinimaxRiskClassifier.load(model).set_params(allow_missing_chunks=allow_missing_chunks)
     with progress_display() as progress:
         rows = classifier.write_predictions(data, out, seed=(seed or 0) if randomized else seed, progress=progress)

@@ -8,7 +8,7 @@ import mcqr_dist
 from mcqr_dist.options import NOISES, Options, Where
 from mcqr_dist.text import printable, rows_used
 from mcqr_dist_cli.display import progress_display
-from mcqr_dist_cli.shared import check_out, finish, formula_option, given, json_option, options_of, out_option
+from mcqr_dist_cli.shared import finish, formula_option, given, json_option, options_of, out_option
 
 
 @click.command()
@@ -20,7 +20,6 @@ from mcqr_dist_cli.shared import check_out, finish, formula_option, given, json_
 @json_option
 def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
     """Fit DATA, a zarr group or a table, and print the coefficients."""
-    check_out(out, data, options["reference"])
     with progress_display() as progress:
         result = mcqr_dist.fit(data, formula, out=out, progress=progress, **given(options))
     finish(result, as_json)

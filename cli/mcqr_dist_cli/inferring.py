@@ -8,7 +8,6 @@ import mcqr_dist
 from mcqr_dist.options import BOOTSTRAPS, Options, Where
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import (
-    check_out,
     echo_json,
     finish,
     formula_option,
@@ -34,7 +33,6 @@ from mcqr_dist_cli.shared import (
 @json_option
 def bootstrap(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
     """Fit DATA with bootstrap standard errors. With --out, the same command resumes after an interruption."""
-    check_out(out, data, options["reference"], options["from_fit"])
     with progress_display() as progress:
         result = mcqr_dist.bootstrap(data, formula, out=out, progress=progress, **given(options))
     finish(result, as_json)
@@ -46,11 +44,7 @@ def bootstrap(data: str, formula: str | None, out: str | None, as_json: bool, **
 @json_option
 def merge(parts: tuple[str, ...], out: str | None, as_json: bool) -> None:
     """Join bootstraps that hold different replicates of the same run."""
-    check_out(out)
-    result = mcqr_dist.merge(*parts)
-    if out is not None:
-        result.save(out)
-    finish(result, as_json)
+    finish(mcqr_dist.merge(*parts, out=out), as_json)
 
 
 @click.command()

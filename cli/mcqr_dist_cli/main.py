@@ -1,8 +1,9 @@
 """The entry point, and the exit status of each kind of failure."""
 
+import io
 import logging
 import signal
-from typing import Any
+import sys
 
 import click
 
@@ -13,7 +14,12 @@ from mcqr_dist_cli.shared import show_warnings_plainly
 
 
 class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # as for standard error, in a narrow code page
+        return super().parse_args(context, arguments)
+
+    def invoke(self, context: click.Context) -> object:
         show_warnings_plainly()
         logging.disable(logging.ERROR)  # Dask logs tracebacks for the failures that are explained below in a line
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's stop cleans up as Ctrl-C does

@@ -4,14 +4,13 @@ import json
 import warnings
 from collections.abc import Callable
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 import mcqr_dist
-from mcqr_dist.files import json_text, output_path
+from mcqr_dist.files import json_text
 from mcqr_dist.options import INTERVALS
 from mcqr_dist.text import printable
 
@@ -50,16 +49,6 @@ formula_option = click.option("--formula", metavar="F", help='The model for a ta
 interval_option = click.option("--interval", type=click.Choice(INTERVALS), help="The kind of confidence interval.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 out_option = click.option("--out", metavar="FILE", help="Save the result as JSON.")
-
-
-def check_out(out: str | None, *inputs: str | None) -> None:
-    """Refuse, before the work, an output that cannot be written or that would overwrite an input."""
-    if out is None:
-        return
-    target = output_path(out)
-    for source in filter(None, inputs):
-        if target.is_relative_to(Path(source).expanduser().resolve()):
-            raise mcqr_dist.InputError(f"--out {out} would write over or into the input {source}.")
 
 
 def echo_json(value: Any) -> None:

@@ -8,7 +8,7 @@ import mcqr_dist
 from mcqr_dist.options import FORMATS, Options
 from mcqr_dist.text import aligned, outlier_cells, printable
 from mcqr_dist_cli.display import progress_display
-from mcqr_dist_cli.shared import check_out, echo_json, interval_option, json_option, options_of
+from mcqr_dist_cli.shared import echo_json, interval_option, json_option, options_of
 
 reading_options = options_of(Options, "allow_missing_chunks")
 
@@ -40,7 +40,6 @@ def summary(fit: str, style: str, level: float | None, interval: str | None) -> 
 @reading_options
 def predict(fit: str, data: str, out: str, **reading: Any) -> None:
     """Write predictions for DATA, with residuals and ranks if it holds the responses."""
-    check_out(out, fit, data)
     with progress_display() as progress:
         rows = _load(fit).write_predictions(data, out, progress=progress, **reading)
     click.echo(printable(f"Wrote {rows:,} rows to {out}."))
@@ -69,7 +68,6 @@ def outliers(fit: str, data: str, top: int, as_json: bool, **reading: Any) -> No
 @reading_options
 def report(fit: str, data: str, out: str, **reading: Any) -> None:
     """Write a self-contained HTML page about the fit on DATA."""
-    check_out(out, fit, data)
     with progress_display() as progress:
         _load(fit).report(data, out, progress=progress, **reading)
     click.echo(printable(f"Wrote {out}."))

@@ -8,7 +8,7 @@ import numpy as np
 
 from mcqr_dist.api.fitting import announced, fit_dataset, opened
 from mcqr_dist.errors import InputError
-from mcqr_dist.files import PathLike, plain
+from mcqr_dist.files import PathLike, guard_output, plain
 from mcqr_dist.inference.bootstrap import Draws, multiplier_draws, refit_draws
 from mcqr_dist.options import (
     BOOTSTRAPS,
@@ -55,6 +55,8 @@ def bootstrap(
         if value is not None:
             require_choice(name, value, choices)
     where, given = split_where(options)
+    if out is not None:
+        guard_output(out, "fit", data, from_fit)
     earlier = from_fit if from_fit is None or isinstance(from_fit, Fit) else load(from_fit)
     model = asked = Options.of(given)
     if earlier is not None:
@@ -65,7 +67,8 @@ def bootstrap(
     numbers = range(first_replicate, first_replicate + replicates)
 
     with opened(data, formula, model, where, progress, out) as dataset:
-        if replicates * len(dataset.source.responses) * (1 + len(dataset.source.covariates)) > MAX_DRAWN_VALUES:
+        shape = len(dataset.source.responses), 1 + len(dataset.source.covariates)
+        if replicates * shape[0] * shape[1] > MAX_DRAWN_VALUES:
             raise InputError(
                 f"{replicates:,} replicates of this model pass the limit of {MAX_DRAWN_VALUES:,} drawn values."
             )
@@ -74,7 +77,7 @@ def bootstrap(
             raise InputError(f"The fit given as --from was made from other data than {dataset.source.name}.")
         kind = kind or ("refit" if dataset.moments().n_rows <= REFIT_ROWS else "multiplier")
         checkpoint = (
-            None if dataset.journal is None else Checkpoint(dataset.journal.folder, identity(fitted, kind, seed))
+            None if dataset.journal is None else Checkpoint(dataset.journal.folder, identity(fitted, kind, seed), shape)
         )
         finished = {} if checkpoint is None else checkpoint.read()
         if kind == "multiplier" and earlier is not None and earlier.replicates is None:
@@ -122,8 +125,10 @@ def _reported(batches: Iterable[Draws], dataset: Dataset, resumed: int, total: i
         dataset.report(Progress("refit bootstrap", done, total, seconds_left=left))
 
 
-def merge(*parts: Fit | PathLike) -> Fit:
-    """Join bootstraps of the same data and options that hold different replicates."""
+def merge(*parts: Fit | PathLike, out: PathLike | None = None) -> Fit:
+    """Join bootstraps of the same data and options that hold different replicates, and save that at `out`."""
+    if out is not None:
+        guard_output(out, "fit", *parts)
     names = [f"part {at + 1}" if isinstance(part, Fit) else str(part) for at, part in enumerate(parts)]
     fits = [part if isinstance(part, Fit) else load(part) for part in parts]
     if not fits:
@@ -149,6 +154,7 @@ def merge(*parts: Fit | PathLike) -> Fit:
             )
         draws |= own
         holders |= dict.fromkeys(own, name)
-    return announced(
-        with_draws(fits[0], settings[0]["kind"], settings[0]["bootstrap seed"], draws, settings[0]["interval"])
-    )
+    result = with_draws(fits[0], settings[0]["kind"], settings[0]["bootstrap seed"], draws, settings[0]["interval"])
+    if out is not None:
+        result.save(out)
+    return announced(result)

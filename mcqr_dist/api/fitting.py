@@ -3,13 +3,12 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 from mcqr_dist.data.open import open_data
-from mcqr_dist.errors import InputError, MCQRWarning
+from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.execution.placement import runner_at
-from mcqr_dist.files import PathLike, output_path
+from mcqr_dist.files import PathLike, checkpoint_folder, guard_output
 from mcqr_dist.inference.sandwich import sandwich
 from mcqr_dist.options import Options, Where, split_where
 from mcqr_dist.passes.dataset import Dataset
@@ -48,10 +47,11 @@ def opened(
     data: Any, formula: str | None, options: Options, where: Where, progress: Listener, out: PathLike | None = None
 ) -> Iterator[Dataset]:
     """The data on its runner. It is opened before any worker starts, and a checkpoint outlives only a failure."""
-    checkpoint = None if out is None else Path(f"{output_path(out)}.checkpoint")
-    if checkpoint is not None and checkpoint.is_file():
-        raise InputError(f"{checkpoint} is in the way of the folder that would hold this run's checkpoint.")
     with ExitStack() as cleanup:
+        checkpoint = None
+        if out is not None:
+            reference = None if options.named_reference else options.reference
+            checkpoint = cleanup.enter_context(checkpoint_folder(guard_output(out, "fit", data, reference)))
         source = open_data(data, formula, options, cleanup, progress)
         own_reference(options, len(source.responses))
         dataset = Dataset(source, cleanup.enter_context(runner_at(where)), cleanup, progress, checkpoint)

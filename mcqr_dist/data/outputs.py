@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +10,13 @@ import pyarrow.compute as pc
 
 from mcqr_dist.data.streams import Columns, ahead
 from mcqr_dist.errors import InputError
-from mcqr_dist.files import PathLike, staged
+from mcqr_dist.files import PathLike, guard_output, staged
 from mcqr_dist.text import FORMULA_START, inert
 
 
-def write_table(path: PathLike, batches: Iterable[Columns]) -> int:
-    """Write the batches in the format that the path's suffix names, and return the number of rows."""
+def write_table(path: PathLike, batches: Iterable[Columns], *inputs: object) -> int:
+    """Write predictions made from `inputs` in the format that the path's suffix names. Returns the number of rows."""
+    guard_output(path, "predictions", *inputs)
     suffix = Path(path).suffix.lower()
     if suffix not in _WRITERS:
         raise InputError(f"{path} must end in one of {', '.join(_WRITERS)}, to say which format to write.")
@@ -34,7 +34,7 @@ def _arrow(columns: Columns) -> pa.Table:
 def _csv(path: Path, _: Columns, batches: Iterable[Columns]) -> Iterator[int]:
     from pyarrow import csv
 
-    def encode(numbered: tuple[int, Columns]) -> tuple[Any, int]:
+    def encode(numbered: tuple[int, Columns]) -> tuple[pa.Buffer, int]:
         table, text = _arrow(numbered[1]), pa.BufferOutputStream()
         cells = [
             pc.replace_substring_regex(c, f"^({FORMULA_START})", r"'\1") if pa.types.is_string(c.type) else c

@@ -1,19 +1,21 @@
 """A fitted classifier: its fields, its summary, and plain JSON in both directions."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.data.rows import column_names, label_of
 from mcqr_dist.errors import InputError
-from mcqr_dist.files import PathLike, plain, read_json
+from mcqr_dist.files import PathLike, plain
 from mcqr_dist.minimax.cuts import Point
 from mcqr_dist.minimax.features import Features, Linear, Patterns, Thresholds, imputed
 from mcqr_dist.minimax.options import ClassifierOptions
 from mcqr_dist.minimax.program import Intervals
 from mcqr_dist.minimax.rules import probabilities
+from mcqr_dist.saved import Count, SavedEncoding, read_saved
 from mcqr_dist.text import aligned, printable
 
 FORMAT_VERSION = 1
@@ -26,7 +28,7 @@ class Model:
     """docs/formats.md describes each field."""
 
     label: str
-    classes: Any
+    classes: np.ndarray
     class_counts: list[int]
     covariates: list[str]
     lower_bound: float
@@ -84,7 +86,7 @@ class Model:
             "",
             aligned(table, 1),
             "",
-            self.assumptions(),
+            self.assumptions().replace("√n", "sqrt(n)"),  # so that it prints in any code page
         ]
         return "\n".join(lines + ["Not converged: the bounds hold, but could be tighter."] * (not self.converged))
 
@@ -96,49 +98,86 @@ class Model:
 
     @classmethod
     def read(cls, path: PathLike) -> "Model":
-        saved = read_json(path, "a saved classifier", FORMAT_VERSION)
-        if saved.get("kind") != _KIND:
-            raise InputError(f"{path} is not a saved classifier, such as `mcqr-dist classify fit --out` writes.")
+        saved = read_saved(path, _SavedClassifier, "a saved classifier", FORMAT_VERSION)
         try:
-            return cls(**{item.name: saved[item.name] for item in fields(cls)} | _parsed(saved))
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise InputError(f"The classifier in {path} is damaged: {cause}.") from error
+            return cls(**{item.name: dict(saved)[item.name] for item in fields(cls)} | _parsed(saved))  # type: ignore[arg-type]
+        except ValueError as error:
+            raise InputError(f"The classifier in {path} is damaged: {str(error).rstrip('.')}.") from error
 
 
-def _parsed(saved: dict[str, Any]) -> dict[str, Any]:
+class _SavedFeatures(TypedDict, total=False):
+    thresholds: list[Floats]
+    centre: Floats
+    scale: Floats
+
+
+class _SavedPoint(TypedDict):
+    mu: Floats
+    nu: float
+
+
+class _SavedIntervals(TypedDict):
+    low: Floats
+    high: Floats
+
+
+class _SavedClassifier(TypedDict):
+    kind: Literal["minimax risk classifier"]
+    label: str
+    classes: list[str | bool | int | float]
+    class_counts: list[Count]
+    covariates: list[str]
+    lower_bound: float
+    upper_bound: float
+    argmax_lower_bound: float
+    argmax_upper_bound: float
+    n_rows: Count
+    n_imputed: Count
+    converged: bool
+    passes: Count
+    medians: Floats
+    features: _SavedFeatures
+    point: _SavedPoint
+    intervals: _SavedIntervals
+    encoding: SavedEncoding | None
+    options: ClassifierOptions
+    versions: dict[str, str]
+    assumptions: str
+
+
+def _parsed(saved: _SavedClassifier) -> dict[str, object]:
     """The fields that are not plain JSON, checked against each other."""
-    options, classes = ClassifierOptions(**saved["options"]), np.array(saved["classes"])
-    covariates = column_names(saved["covariates"], p := len(saved["covariates"]), "the model")
-    if classes.ndim != 1 or classes.dtype.kind not in "biufU" or not 2 <= len({*classes.tolist()}) == len(classes):
-        raise ValueError("its classes are not a list of different labels")
+    classes, p = np.array(saved["classes"]), len(saved["covariates"])
+    covariates = column_names(saved["covariates"], p, "the model")
+    if classes.tolist() != saved["classes"] or not 2 <= len({*saved["classes"]}) == len(saved["class_counts"]) == len(
+        classes
+    ):
+        raise ValueError("its classes are not a list of different labels, each with a count")
     if saved["encoding"] is not None and [item["name"] for item in saved["encoding"]["covariates"]] != covariates:
         raise ValueError("its formula does not make its covariates")
     features: Features
-    if options.features == "linear":
-        features = Linear(*(_numbers(saved["features"], name, p) for name in ("centre", "scale")))
+    if saved["options"].features == "linear":
+        features = Linear(*(_finite(saved["features"], name, p) for name in ("centre", "scale")))
         if (features.scale <= 0).any():
             raise ValueError("a scale is not positive")
     else:
-        features = Thresholds(
-            [_numbers({"thresholds": t}, "thresholds", len(t)) for t in saved["features"]["thresholds"]]
-        )
-        if len(features.thresholds) != p or any((np.diff(cuts) <= 0).any() for cuts in features.thresholds):
+        cuts = saved["features"].get("thresholds", [])
+        if len(cuts) != p or not all(t.ndim == 1 and (np.diff(t, prepend=-np.inf) > 0).all() for t in cuts):
             raise ValueError("it needs one rising list of thresholds for each covariate")
+        features = Thresholds(cuts)
     shape = (len(classes), features.size)
-    return {name: float(_numbers(saved, name)) for name in _BOUNDS} | {
+    return {
         "classes": classes,
-        "class_counts": _numbers(saved, "class_counts", len(classes)).astype(int).tolist(),
-        "medians": _numbers(saved, "medians", p),
+        "medians": _finite(saved, "medians", p),
         "features": features,
-        "point": Point(_numbers(saved["point"], "mu", *shape), float(_numbers(saved["point"], "nu"))),
-        "intervals": Intervals(*(_numbers(saved["intervals"], name, *shape) for name in Intervals._fields)),
-        "options": vars(options),
+        "point": Point(_finite(saved["point"], "mu", *shape), saved["point"]["nu"]),
+        "intervals": Intervals(*(_finite(saved["intervals"], name, *shape) for name in Intervals._fields)),
+        "options": vars(saved["options"]),
     }
 
 
-def _numbers(saved: dict[str, Any], name: str, *shape: int) -> Floats:
-    values = np.array(saved[name], float)
+def _finite(saved: Mapping[str, object], name: str, *shape: int) -> Floats:
+    values = np.asarray(saved.get(name), float)
     if values.shape != shape or not np.isfinite(values).all():
         raise ValueError(f"{name} must be finite, with shape {shape}")
     return values

@@ -2,14 +2,18 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
+from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain, write_text
 from mcqr_dist.inference.bootstrap import Draws
+from mcqr_dist.results.record import Setting
+from mcqr_dist.saved import Count, checked, versioned
 
 CHECKPOINT_VERSION = 1
 
@@ -21,7 +25,7 @@ def identity(fit: dict[str, Any], kind: str, seed: int) -> dict[str, Any]:
     return options | model | {"kind": kind, "bootstrap seed": int(seed)}
 
 
-def differences(one: dict[str, Any], other: dict[str, Any]) -> str:
+def differences(one: Mapping[str, object], other: Mapping[str, object]) -> str:
     """The settings that both have and that differ, in words."""
     return ", ".join(
         name if name in ("data", "reference") else f"{name} ({one[name]!r} and {other[name]!r})"
@@ -30,33 +34,41 @@ def differences(one: dict[str, Any], other: dict[str, Any]) -> str:
     )
 
 
-class Checkpoint:
-    """JSON lines: a header, then one line for each replicate. Lines are only ever appended."""
+class _Line(TypedDict):
+    replicate: Count
+    draw: Floats | None
 
-    def __init__(self, folder: Path, wanted: dict[str, Any]) -> None:
+
+class Checkpoint:
+    """JSON lines: a header, then one line for each replicate's draw (d, 1 + p). Lines are only ever appended."""
+
+    def __init__(self, folder: Path, wanted: Mapping[str, object], shape: tuple[int, int]) -> None:
         self.path, self.header = folder / "replicates.jsonl", {"format_version": CHECKPOINT_VERSION, **wanted}
+        self.shape = shape
 
     def read(self) -> Draws:
         if not self.path.exists():
             return {}
         first, *lines = self.path.read_bytes().split(b"\n")
-        if not isinstance(header := _parsed(first), dict) or header.get("format_version") != CHECKPOINT_VERSION:
-            raise InputError(f"{self.path} is not a checkpoint that this release reads. It is left as it is.")
-        if different := differences(header, self.header):
-            raise InputError(
-                f"The checkpoint {self.path} is for another run: it differs in {different}. "
-                "It is left as it is; choose another --out, or remove it."
-            )
+        self._require_ours(first)
         # A kill can tear a line, and its replicate is then solved again.
-        entries = (entry for entry in map(_parsed, lines) if isinstance(entry, dict))
-        return {entry["replicate"]: entry["draw"] and np.array(entry["draw"], float) for entry in entries}
+        whole = (entry for entry in map(_parsed, lines) if entry is not None)
+        entries = (checked(entry, _Line, self.path, "a checkpoint") for entry in whole)
+        draws = {entry["replicate"]: entry["draw"] for entry in entries}
+        if any(d is not None and (d.shape != self.shape or np.isnan(d).any()) for d in draws.values()):
+            raise InputError(f"The checkpoint {self.path} is damaged: a draw does not suit this model. Remove it.")
+        return draws
 
     def append(self, draws: Draws) -> None:
         if not self.path.exists():
             self.path.parent.mkdir(exist_ok=True)
             write_text(self.path, json.dumps(self.header))
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write("".join(f"\n{json.dumps({'replicate': n, 'draw': plain(draw)})}" for n, draw in draws.items()))
+        with self.path.open("a+b") as file:
+            # A lock may not reach across machines, so the header is checked on the very file that is written.
+            file.seek(0)
+            self._require_ours(file.readline())
+            lines = (f"\n{json.dumps({'replicate': number, 'draw': plain(draw)})}" for number, draw in draws.items())
+            file.write("".join(lines).encode())
             file.flush()
             os.fsync(file.fileno())
 
@@ -65,9 +77,18 @@ class Checkpoint:
         if self.read().keys() <= saved.keys():
             self.path.unlink(missing_ok=True)
 
+    def _require_ours(self, line: bytes) -> None:
+        header = versioned(_parsed(line), dict[str, Setting], self.path, "a checkpoint", CHECKPOINT_VERSION)
+        header |= {name: header.get(name) for name in ("data", "kind", "bootstrap seed")}
+        if different := differences(header, self.header):
+            raise InputError(
+                f"The checkpoint {self.path} is for another run: it differs in {different}. "
+                "It is left as it is; choose another --out, or remove it."
+            )
 
-def _parsed(line: bytes) -> Any:
+
+def _parsed(line: bytes) -> object:
     try:
         return json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.files import PathLike, output_path, write_text
+from mcqr_dist.files import PathLike, guard_output, write_text
 from mcqr_dist.options import require_count, require_level
 from mcqr_dist.progress import Listener, silent
 from mcqr_dist.results import tables, uncertainty
@@ -64,6 +64,7 @@ class Fit(Record):
 
     def write_predictions(self, data: Any, out: PathLike, **reading: Any) -> int:
         """Stream row numbers, predictions, residuals and ranks to .csv, .parquet or .zarr. Returns the row count."""
+        guard_output(out, "predictions", data)
         return self._apply(data, **reading).write(out)
 
     def ranks(self, data: Any, **reading: Any) -> Floats:
@@ -104,19 +105,19 @@ class Fit(Record):
         from mcqr_dist.results.diagnostics import survey
         from mcqr_dist.results.pages import report_page
 
-        output_path(out)
+        guard_output(out, "report", data)
         write_text(out, report_page(self, self._region, survey(self, self._apply(data, **reading), 15)))
 
     @cached_property
     def _region(self) -> "Region":
         from mcqr_dist.passes.regions import Region
 
-        return Region.from_dict(self.transport, len(self.responses))
+        return Region.from_dict(dict(self.transport), len(self.responses))
 
     def _apply(self, data: Any, allow_missing_chunks: bool = False, progress: Listener = silent) -> "Application":
         from mcqr_dist.passes.applying import Application, Model
 
-        model = Model(self.covariates, self.responses, self.encoding)
+        model = Model(self.covariates, self.responses, cast(Any, self.encoding))
         return Application(data, model, self.estimates, self._region, allow_missing_chunks, progress)
 
     def _each_row(self, data: Any, reading: dict[str, Any], responses: bool, value: Callable[["Applied"], Any]) -> Any:

@@ -1,19 +1,86 @@
-"""The saved fit: its fields, and plain JSON in both directions."""
+"""The saved fit: its fields, and plain JSON in both directions.
 
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Self
+To add a field, declare it here. Its default is what files of earlier formats get.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Self, TypedDict
 
 import numpy as np
+from msgspec import Meta
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.files import PathLike, json_text, plain, read_json, write_text
+from mcqr_dist.files import PathLike, guard_output, json_text, plain, write_text
+from mcqr_dist.options import Options
+from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, read_saved
 
 FORMAT_VERSION = 1
 
+Setting = str | bool | int | float | list[list[float]] | None
+Vector = Annotated[list[float], Meta(min_length=1)]
+
+
+class SavedCertificate(TypedDict):
+    """How close the fit is to the optimum."""
+
+    moment_residual: Number
+    marginal_residual: Number
+    duality_gap: Number
+
+
+class SavedErrors(TypedDict):
+    """How the standard errors and intervals were made."""
+
+    method: str
+    description: str
+    dependence: str
+    degrees_of_freedom: Number
+    shape_noise: Number
+    n_groups: Count | None
+    inflation: Number
+    interval: str
+
+
+class SavedPass(TypedDict):
+    stage: str
+    moment_residual: float | None
+
+
+class SavedBootstrap(TypedDict):
+    kind: str
+    seed: Count
+    numbers: list[Count]
+    failed: list[Count]
+    interval: str | None
+
+
+class SavedDesign(TypedDict):
+    """What centres and whitens the covariates."""
+
+    mean: Vector
+    whitener: list[Vector]
+
+
+class SavedCells(TypedDict):
+    points: list[Vector]
+    prices: Vector
+    centres: list[Vector]
+    slopes: list[list[Vector]]
+
+
+class SavedTransport(TypedDict):
+    """What turns a residual into a rank."""
+
+    whitener: list[Vector]
+    terms: list[SavedCells]
+    levels: Vector
+    radii: Vector
+
 
 def _array(*shape: str, **keywords: Any) -> Any:
-    """A field that holds an array, with d, p and k = d·(1 + p) standing for its lengths and * for any length."""
+    """A field that holds an array, with d, p, k = d·(1 + p) and B replicates standing for its lengths."""
     return field(metadata={"shape": shape}, **keywords)
 
 
@@ -32,30 +99,30 @@ class Record:
     intercept_std_error: Floats = _array("d")
     intercept_ci_lower: Floats = _array("d")
     intercept_ci_upper: Floats = _array("d")
-    level: float
-    n_rows: int
-    n_dropped: int
-    dropped: list[dict[str, Any]]
+    level: Annotated[float, Meta(gt=0, lt=1)]
+    n_rows: Count
+    n_dropped: Count
+    dropped: list[LeftOut]
     converged: bool
-    passes: int
-    loss: float
-    certificate: dict[str, float]
+    passes: Count
+    loss: Number
+    certificate: SavedCertificate
     stage: str
     notes: list[str]
     correlation: Floats = _array("k", "k")
-    errors: dict[str, Any]
+    errors: SavedErrors
     least_squares: Floats = _array("d", "1 + p")
-    transport: dict[str, Any]
-    encoding: dict[str, Any] | None
-    history: list[dict[str, Any]]
-    options: dict[str, Any]
+    transport: SavedTransport
+    encoding: SavedEncoding | None
+    history: list[SavedPass]
+    options: dict[str, Setting]
     digest: str
-    design: dict[str, Any]
+    design: SavedDesign
     versions: dict[str, str]
-    replicates: int | None = None
-    bootstrap: dict[str, Any] | None = None
-    draws: Floats | None = _array("*", "d", "p", default=None)
-    intercept_draws: Floats | None = _array("*", "d", default=None)
+    replicates: Count | None = None
+    bootstrap: SavedBootstrap | None = None
+    draws: Floats | None = _array("B", "d", "p", default=None)
+    intercept_draws: Floats | None = _array("B", "d", default=None)
 
     @property
     def estimates(self) -> Floats:
@@ -70,7 +137,7 @@ class Record:
     @property
     def degrees_of_freedom(self) -> float:
         """Of the standard errors, which a bootstrap estimates from finitely many replicates."""
-        freedom: float = self.errors["degrees_of_freedom"]
+        freedom = self.errors["degrees_of_freedom"]
         return freedom if self.replicates is None else 1 / (1 / freedom + 1 / (self.replicates - 1))
 
     def to_dict(self) -> dict[str, Any]:
@@ -81,23 +148,39 @@ class Record:
         return json_text(self.to_dict()) + "\n"
 
     def save(self, path: PathLike) -> None:
-        """Write the fit as JSON. The file appears whole or not at all."""
-        write_text(path, self.to_json())
+        """Write the fit as JSON. The file appears whole or not at all, and replaces only another fit."""
+        write_text(guard_output(path, "fit"), self.to_json())
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
-        saved = read_json(path, "a saved fit", FORMAT_VERSION)
+        fit = read_saved(path, cls, "a saved fit", FORMAT_VERSION)
+        if fault := next(fit._disagreements(), None):
+            raise InputError(f"{path} is not a saved fit, or is damaged: {fault}.")
+        return fit
+
+    def _disagreements(self) -> Iterator[str]:
+        """What is wrong between fields that each have the right type."""
+        d, p = len(self.responses), len(self.covariates)
+        sizes = {"d": d, "p": p, "1 + p": 1 + p, "k": d * (1 + p), "B": self.replicates}
+        for item in fields(self):
+            value, shape = getattr(self, item.name), tuple(sizes[name] for name in item.metadata.get("shape", ()))
+            if shape and value is not None and value.shape != shape:
+                yield f"{item.name} has shape {value.shape}"
+        if {len(self.design["mean"]), len(self.design["whitener"]), *map(len, self.design["whitener"])} != {p}:
+            yield "its design does not match its covariates"
+        if self.encoding and (
+            [item["name"] for item in self.encoding["covariates"]] != self.covariates
+            or len(self.encoding["responses"]) != d
+        ):
+            yield "its formula does not make its responses and covariates"
+        parts = (self.replicates, self.bootstrap, self.draws, self.intercept_draws)
+        if len({part is None for part in parts}) > 1 or (
+            self.bootstrap and not 2 <= len(self.bootstrap["numbers"]) == self.replicates
+        ):
+            yield "its replicates do not match its draws"
+        if self.n_rows == 0 or self.errors["degrees_of_freedom"] <= 0:
+            yield "it has no rows or no degrees of freedom"
         try:
-            d, p = len(saved["responses"]), len(saved["covariates"])
-            sizes, values = {"d": d, "p": p, "1 + p": 1 + p, "k": d * (1 + p)}, {}
-            for item in fields(cls):
-                value = saved[item.name] if item.default is MISSING else saved.get(item.name, item.default)
-                if (shape := item.metadata.get("shape")) and not (value is None and item.default is None):
-                    value = np.array(value, float)
-                    if value.shape != tuple(sizes.get(name, len(value)) for name in shape):
-                        raise ValueError(f"{item.name} has shape {value.shape}")
-                values[item.name] = value
-        except (KeyError, TypeError, ValueError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"{path} is not a saved fit: {cause}.") from error
-        return cls(**values)
+            Options.of(self.options | {"tol": self.options.get("tol")})
+        except InputError as error:
+            yield f"among its options, {str(error).rstrip('.')}"

@@ -1,8 +1,6 @@
 """A fit as a table of text, in each format. Names stay text in all of them."""
 
-import csv
 import html
-import io
 import re
 
 import numpy as np
@@ -11,7 +9,7 @@ from scipy.special import stdtr
 from mcqr_dist.errors import InputError
 from mcqr_dist.options import FORMATS
 from mcqr_dist.results.record import Record
-from mcqr_dist.text import aligned, inert, printable, rows_used
+from mcqr_dist.text import aligned, csv_line, printable, rows_used
 
 INTERCEPT = "(intercept)"
 
@@ -52,13 +50,13 @@ def cells(fit: Record) -> list[list[str]]:
 
 def facts(fit: Record) -> list[str]:
     """What a reader needs beside the coefficients, a sentence to a line."""
-    stage = {"blocks": "exact blocks", "prices": "shared prices"}[fit.stage]
+    stage = {"blocks": "exact blocks", "prices": "shared prices"}.get(fit.stage, fit.stage)
     check = fit.certificate
     return [
         rows_used(fit.n_rows, fit.n_dropped, fit.dropped),
         f"{'Converged' if fit.converged else 'NOT CONVERGED'} after {fit.passes} passes, by {stage}: "
-        f"UᵀπX is {check['moment_residual']:.2g} standard errors, marginal error {check['marginal_residual']:.2g}, "
-        f"duality gap {check['duality_gap']:.2g}.",
+        f"moment residual {check['moment_residual']:.2g} standard errors, "
+        f"marginal error {check['marginal_residual']:.2g}, duality gap {check['duality_gap']:.2g}.",
         f"Standard errors: {fit.errors['description']}. Intervals: {fit.errors['interval']}.",
         "A slope is the shift of the whole distribution of the responses per unit of its term; "
         "the intercept is the spatial median of what remains, not its mean.",
@@ -70,13 +68,8 @@ def render(fit: Record, style: str) -> str:
         case "table":
             return aligned(cells(fit), 2) + "\n\n" + "\n".join(map(printable, facts(fit)))
         case "csv":
-            table, text = columns(fit), io.StringIO()
-            rows = (
-                [inert(cell) if isinstance(cell, str) else cell for cell in row]
-                for row in zip(*table.values(), strict=True)
-            )
-            csv.writer(text, lineterminator="\n").writerows([list(table), *rows])
-            return text.getvalue().rstrip("\n")
+            table = columns(fit)
+            return "\n".join(map(csv_line, [list(table), *zip(*table.values(), strict=True)]))
         case "markdown":
             head, *body = ("| " + " | ".join(map(_markdown, row)) + " |" for row in cells(fit))
             return "\n".join(
