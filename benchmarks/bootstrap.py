@@ -11,7 +11,7 @@ from benchmarks.peers import in_r
 from mcqr_dist.api.fitting import opened
 from mcqr_dist.data.simulation import Design
 from mcqr_dist.inference.sandwich import sandwich
-from mcqr_dist.options import Options, Where
+from mcqr_dist.options import fit_options
 from mcqr_dist.passes import scores
 from mcqr_dist.progress import silent
 from mcqr_dist.solver.solve import solve
@@ -50,9 +50,9 @@ def against_real_multipliers(replicates=4000):
         total = values @ rng.choice([-1.0, 1.0], values.shape[1])
         return real_square(values, *others)._replace(meat=np.outer(total, total))
 
-    with opened(data, None, Options(), Where(), silent) as dataset, patch.object(scores, "square", perturbed):
-        solved = solve(dataset, Options())
-        real = np.array([sandwich(solved, Options()).std_error[:, 1:].ravel() for _ in range(replicates)])
+    with opened(data, None, fit_options({}), silent) as dataset, patch.object(scores, "square", perturbed):
+        solved = solve(dataset, fit_options({}))
+        real = np.array([sandwich(solved, fit_options({})).std_error[:, 1:].ravel() for _ in range(replicates)])
     ours = np.abs(drawn.draws - drawn.coef).reshape(replicates, -1)
     ratios = np.quantile(ours, 0.95, axis=0) / np.quantile(real, 0.95, axis=0)
     header(f"2,000 rows, {replicates:,} draws of each kind", "least", "most")

@@ -1,12 +1,33 @@
-"""The model's options, declared once for the command line, `fit` and the estimator, and the stated limits."""
+"""The options, each declared once for the command line, the functions and the estimators, and the stated limits."""
 
 import math
 import numbers
 import os
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from functools import cache
+from types import NoneType, UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypedDict,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+)
 
 from mcqr_dist.errors import InputError
+
+if TYPE_CHECKING:  # the command line starts without these
+    from distributed import Client
+    from numpy.typing import ArrayLike
+else:
+    Client = ArrayLike = object
 
 MAX_COVARIATES = 1000
 MAX_RESPONSES = 64
@@ -17,12 +38,18 @@ MAX_DRAWN_VALUES = 50_000_000  # replicates times estimates
 MAX_SERIAL = 100_000
 MAX_WORKERS = 512  # local processes
 BLOCK_SIZES = (32, 16384)
+WAIT_SECONDS = 60.0
 
-BOOTSTRAPS = ("refit", "multiplier")
-FORMATS = ("table", "csv", "markdown", "latex")
-INTERVALS = ("percentile", "normal", "simultaneous")
-NOISES = ("gaussian", "t2", "pareto", "banana", "pareto-mix", "gaussian-mix")
-REFERENCES = ("gaussian", "iid-gaussian", "cube", "spherical", "ball")
+BootstrapKind = Literal["refit", "multiplier"]
+TableFormat = Literal["table", "csv", "markdown", "latex"]
+IntervalKind = Literal["percentile", "normal", "simultaneous"]
+Noise = Literal["gaussian", "t2", "pareto", "banana", "pareto-mix", "gaussian-mix"]
+ReferenceName = Literal["gaussian", "iid-gaussian", "cube", "spherical", "ball"]
+BOOTSTRAPS, FORMATS, INTERVALS, NOISES, REFERENCES = map(
+    get_args, (BootstrapKind, TableFormat, IntervalKind, Noise, ReferenceName)
+)
+
+Declared = TypeVar("Declared", bound=Mapping[str, object])
 
 
 def documented(default: Any, text: str, **details: Any) -> Any:
@@ -30,114 +57,175 @@ def documented(default: Any, text: str, **details: Any) -> Any:
     return field(default=default, metadata={"help": text, **details})
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """Everything that defines a fit apart from the data. docs/reference.md describes each field."""
+class Option(NamedTuple):
+    """Annotates a key of a TypedDict of options. One without `help` is not on the command line."""
 
-    weights: Any = documented(None, "Column of sampling weights.", metavar="COL")
-    groups: Any = documented(None, "Columns whose combination marks dependent rows.", metavar="COL[,COL]")
-    serial: int | None = documented(
-        None, "Rows fewer than this many apart may be dependent.", metavar="LENGTH", type=int
-    )
-    seed: int = documented(0, "Seed for subsamples, random blocks, iid-gaussian and the bootstrap.")
-    tol: float = documented(0.02, "How close to the optimum to stop, in standard errors.")
-    level: float = documented(0.95, "Confidence level of the intervals.")
-    method: str = documented("auto", "blocks minimises the sum of exact block losses.", choices=("auto", "blocks"))
-    block_size: int = documented(1024, "Rows in a transport block.")
-    reference: Any = documented(
-        None,
-        f"{', '.join(REFERENCES)} or an m×d FILE.npy.  [default: gaussian; ball for pairs]",
-        metavar="NAME",
-    )
-    reference_size: int | None = documented(None, "Points in the reference.", metavar="M", type=int)
-    coupling: str = documented("auto", "Match all responses at once, or in pairs.", choices=("auto", "joint", "pairs"))
-    standardize: bool = documented(True, "Whiten the residuals and smooth over rounded responses.")
-    max_passes: int = documented(2000, "Give up after this many passes in one stage.")
-    allow_missing_chunks: bool = documented(False, "Read absent zarr chunks as the fill value.")
-
-    def __post_init__(self) -> None:
-        for option in fields(self):
-            value, choices = getattr(self, option.name), option.metadata.get("choices")
-            if choices:
-                require_choice(option.name, value, choices)
-            if isinstance(option.default, bool) and value not in (True, False):
-                raise InputError(f"{option.name} must be True or False, not {value!r}.")
-        require_between("tol", self.tol, 1e-8, 10)
-        require_level(self.level)
-        require_count("seed", self.seed, 0, 2**63 - 1)
-        require_count("max_passes", self.max_passes, 1)
-        require_count("block_size", self.block_size, *BLOCK_SIZES)
-        if self.serial is not None:
-            require_count("serial", self.serial, 1, MAX_SERIAL)
-            if self.groups is not None:
-                raise InputError("groups and serial are two models of dependence. Give one of them.")
-        is_path = isinstance(self.reference, str | os.PathLike) and not self.named_reference
-        if is_path and not os.fspath(self.reference).lower().endswith(".npy"):
-            raise InputError(f"reference must be {', '.join(REFERENCES)} or a .npy file, not {self.reference!r}.")
-        if self.reference_size is not None:
-            require_count("reference_size", self.reference_size, 2, MAX_REFERENCE_SIZE)
-        if not self.named_reference and (self.reference_size is not None or self.coupling == "pairs"):
-            raise InputError("Your own reference is used whole, as one joint term: drop reference_size and coupling.")
+    default: object
+    help: str = ""
+    metavar: str | None = None
+    repeatable: bool = False
+    types: tuple[object, ...] = ()  # filled in by `declared`: the members of the key's type, a Literal's values too
 
     @property
-    def named_reference(self) -> bool:
-        return self.reference is None or (isinstance(self.reference, str) and self.reference in REFERENCES)
-
-    @classmethod
-    def of(cls, given: dict[str, Any]) -> "Options":
-        """Build from keyword arguments, naming any that is unknown."""
-        require_known(cls, given, "The model's")
-        return cls(**given)
+    def choices(self) -> tuple[str, ...]:
+        """The values allowed, if the type is a Literal."""
+        words = tuple(member for member in self.types if isinstance(member, str))
+        return words if len(words) == len(self.types) else ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Where:
+class ReadOptions(TypedDict, total=False):
+    """How to read a file or store."""
+
+    separator: Annotated[str | None, Option(None, "The character between a text file's cells.", "CHAR")]
+    decimal: Annotated[Literal[".", ","] | None, Option(None, "The decimal mark of a text file.")]
+    encoding: Annotated[str | None, Option(None, "A text file's encoding, such as latin-1.  [default: utf-8]", "NAME")]
+    missing: Annotated[Sequence[str], Option((), "Another mark for a missing value. Repeatable.", "MARK", True)]
+    columns: Annotated[Sequence[str] | None, Option(None, "Column names for a file with no header.", "A,B,C")]
+    sheet: Annotated[str | None, Option(None, "The worksheet of an .xlsx file.", "NAME")]
+    allow_missing_chunks: Annotated[bool, Option(False, "Read absent zarr chunks as the fill value.")]
+
+
+class DataOptions(ReadOptions, total=False):
+    """How to read the data, and what goes with each row."""
+
+    weights: Annotated[str | ArrayLike | None, Option(None, "Column of sampling weights.", "COL")]
+    groups: Annotated[
+        str | Sequence[str] | ArrayLike | None,
+        Option(None, "Columns whose combination marks dependent rows.", "COL[,COL]"),
+    ]
+
+
+class ModelOptions(TypedDict, total=False):
+    """Everything that defines a fit apart from the data."""
+
+    serial: Annotated[int | None, Option(None, "Rows fewer than this many apart may be dependent.", "LENGTH")]
+    seed: Annotated[int, Option(0, "Seed for subsamples, random blocks, iid-gaussian and the bootstrap.")]
+    tol: Annotated[float, Option(0.02, "How close to the optimum to stop, in standard errors.")]
+    level: Annotated[float, Option(0.95, "Confidence level of the intervals.")]
+    method: Annotated[Literal["auto", "blocks"], Option("auto", "blocks minimises the sum of exact block losses.")]
+    block_size: Annotated[int, Option(1024, "Rows in a transport block.")]
+    reference: Annotated[
+        ReferenceName | str | os.PathLike[str] | ArrayLike | None,
+        Option(None, f"{', '.join(REFERENCES)} or an m×d FILE.npy.  [default: gaussian; ball for pairs]", "NAME"),
+    ]
+    reference_size: Annotated[int | None, Option(None, "Points in the reference.", "M")]
+    coupling: Annotated[Literal["auto", "joint", "pairs"], Option("auto", "Match all responses at once, or in pairs.")]
+    standardize: Annotated[bool, Option(True, "Whiten the residuals and smooth over rounded responses.")]
+    max_passes: Annotated[int, Option(2000, "Give up after this many passes in one stage.")]
+
+
+class WhereOptions(TypedDict, total=False):
     """Where the work runs. With nothing set, it runs on this machine's cores."""
 
-    client: Any = None
-    workers: int | None = documented(None, "Start this many local Dask processes.", metavar="N", type=int)
-    cluster: str | None = documented(None, "Use this cluster from `mcqr-dist cluster up`.", metavar="NAME")
-    scheduler: str | None = documented(None, "Use the Dask scheduler at this address.", metavar="ADDRESS")
-    wait: float = documented(60.0, "Seconds to wait while a cluster has no workers.")
-
-    def __post_init__(self) -> None:
-        places = [name for name in ("client", "workers", "cluster", "scheduler") if getattr(self, name) is not None]
-        if len(places) > 1:
-            raise InputError(f"{' and '.join(places)} each say where to run. Give one of them.")
-        if self.workers is not None:
-            require_count("workers", self.workers, 1, MAX_WORKERS)
-        require_between("wait", self.wait, 0, 1e7)
+    client: Annotated[Client | None, Option(None)]
+    workers: Annotated[int | None, Option(None, "Start this many local Dask processes.", "N")]
+    cluster: Annotated[str | None, Option(None, "Use this cluster from `mcqr-dist cluster up`.", "NAME")]
+    scheduler: Annotated[str | None, Option(None, "Use the Dask scheduler at this address.", "ADDRESS")]
+    wait: Annotated[float, Option(WAIT_SECONDS, "Seconds to wait while a cluster has no workers.")]
 
 
-def split_where(given: dict[str, Any]) -> tuple[Where, dict[str, Any]]:
-    """Take the keyword arguments that say where to run from among the rest."""
-    names = {option.name for option in fields(Where)}
-    rest = {name: value for name, value in given.items() if name not in names}
-    return Where(**{name: given[name] for name in names & given.keys()}), rest
+class FitOptions(DataOptions, ModelOptions, WhereOptions, total=False):
+    """The keywords of `fit`, `compare` and `bootstrap`. docs/reference.md describes each."""
 
 
-def require_known(declared: type, given: dict[str, Any], whose: str) -> None:
-    known = [option.name for option in fields(declared)]
-    if unknown := sorted(given.keys() - known):
-        raise InputError(f"Unknown option {unknown[0]!r}. {whose} options are {', '.join(known)}.")
+@cache
+def declared(kind: type) -> dict[str, Option]:
+    """The options of a TypedDict whose keys are annotated with an `Option`."""
+
+    def members(hint: object) -> tuple[object, ...]:
+        if get_origin(hint) in (Union, UnionType, Literal):
+            return tuple(member for part in get_args(hint) for member in members(part))
+        return () if hint is NoneType else (hint,)
+
+    hints = {name: get_args(hint) for name, hint in kind.__annotations__.items()}
+    return {name: option._replace(types=members(hint)) for name, (hint, option) in hints.items()}
 
 
-def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def completed(kind: type[Declared], given: Mapping[str, object]) -> Declared:
+    """Those of the given options that `kind` declares, with defaults for the rest. Choices and flags are checked."""
+    values = {name: given.get(name, option.default) for name, option in declared(kind).items()}
+    for name in values.keys() & given.keys():
+        option, value = declared(kind)[name], values[name]
+        if option.choices and not (value is None and option.default is None):
+            require_choice(name, value, option.choices)
+        if isinstance(option.default, bool) and value not in (True, False):
+            raise InputError(f"{name} must be True or False, not {value!r}.")
+    return cast(Declared, values)
+
+
+def read_options(given: Mapping[str, object]) -> ReadOptions:
+    """The reading options among those given, with `missing` and `columns` as lists."""
+    options = completed(ReadOptions, given)
+    missing, columns = options["missing"], options["columns"]
+    options["missing"] = [missing] if isinstance(missing, str) else [str(mark) for mark in missing]
+    if columns is not None:
+        options["columns"] = [
+            str(name).strip() for name in (columns.split(",") if isinstance(columns, str) else columns)
+        ]
+    return options
+
+
+def where_options(given: Mapping[str, object]) -> WhereOptions:
+    """The options among those given that say where to run."""
+    where = completed(WhereOptions, given)
+    if len(places := [name for name, value in where.items() if name != "wait" and value is not None]) > 1:
+        raise InputError(f"{' and '.join(places)} each say where to run. Give one of them.")
+    if where["workers"] is not None:
+        require_count("workers", where["workers"], 1, MAX_WORKERS)
+    require_between("wait", where["wait"], 0, 1e7)
+    return where
+
+
+def fit_options(given: Mapping[str, object]) -> FitOptions:
+    """Check the keywords of a fit, and fill in the defaults."""
+    require_known(FitOptions, given, "The model's")
+    options = completed(FitOptions, {**given, **read_options(given), **where_options(given)})
+    require_between("tol", options["tol"], 1e-8, 10)
+    require_level(options["level"])
+    require_count("seed", options["seed"], 0, 2**63 - 1)
+    require_count("max_passes", options["max_passes"], 1)
+    require_count("block_size", options["block_size"], *BLOCK_SIZES)
+    if options["serial"] is not None:
+        require_count("serial", options["serial"], 1, MAX_SERIAL)
+        if options["groups"] is not None:
+            raise InputError("groups and serial are two models of dependence. Give one of them.")
+    if options["reference_size"] is not None:
+        require_count("reference_size", options["reference_size"], 2, MAX_REFERENCE_SIZE)
+    if has_own_reference(options):
+        reference = options["reference"]
+        if isinstance(reference, str | os.PathLike) and not os.fspath(reference).lower().endswith(".npy"):
+            raise InputError(f"reference must be {', '.join(REFERENCES)} or a .npy file, not {reference!r}.")
+        if options["reference_size"] is not None or options["coupling"] == "pairs":
+            raise InputError("Your own reference is used whole, as one joint term: drop reference_size and coupling.")
+    return options
+
+
+def has_own_reference(options: ModelOptions) -> bool:
+    reference = options["reference"]
+    return reference is not None and not (isinstance(reference, str) and reference in REFERENCES)
+
+
+def require_known(kind: type, given: Mapping[str, object], whose: str) -> None:
+    if unknown := sorted(given.keys() - kind.__annotations__):
+        raise InputError(f"Unknown option {unknown[0]!r}. {whose} options are {', '.join(kind.__annotations__)}.")
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
-def require_between(name: str, value: Any, low: float, high: float) -> None:
+def require_between(name: str, value: object, low: float, high: float) -> None:
     if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
         raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
 
 
-def require_level(level: Any) -> None:
+def require_level(level: object) -> None:
     if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
         raise InputError(f"level must lie strictly between 0 and 1, such as 0.95, not {level!r}.")
 
 
-def require_count(name: str, value: Any, low: int, high: float = math.inf) -> None:
+def require_count(name: str, value: object, low: int, high: float = math.inf) -> None:
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         span = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
         raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
@@ -156,7 +244,7 @@ def require_shape(covariates: int, responses: int) -> None:
             raise InputError(f"The model has {count:,} {what}, and the limit is {limit:,}.")
 
 
-def column_list(option: str, value: Any) -> list[str]:
+def column_list(option: str, value: object) -> list[str]:
     """The column names in `weights` or `groups`."""
     if value is None:
         return []

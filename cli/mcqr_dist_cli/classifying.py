@@ -7,7 +7,7 @@ import click
 import mcqr_dist
 from mcqr_dist.files import guard_output
 from mcqr_dist.minimax.options import ClassifierOptions
-from mcqr_dist.options import Where, split_where
+from mcqr_dist.options import WhereOptions, declared
 from mcqr_dist.text import printable
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import NOT_CONVERGED, given, json_option, options_of, out_option
@@ -22,17 +22,17 @@ def classify() -> None:
 @click.argument("data")
 @click.option("--formula", metavar="F", help='The model for a table, such as "kind ~ x + C(g)".  [default: label ~ .]')
 @options_of(ClassifierOptions)
-@options_of(Where)
+@options_of(WhereOptions)
 @out_option
 @json_option
 def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
     """Learn from DATA, a zarr group or a table, and print bounds on the error rate."""
     if out is not None:
         guard_output(out, "classifier", data)
-    where, model = split_where(given(options))
-    classifier = mcqr_dist.MinimaxRiskClassifier(**model)
+    where = {name: options.pop(name) for name in options.keys() & declared(WhereOptions)}
+    classifier = mcqr_dist.MinimaxRiskClassifier(**given(options))
     with progress_display() as progress:
-        classifier.fit(data, formula=formula, progress=progress, **vars(where))
+        classifier.fit(data, formula=formula, progress=progress, **where)
     if out is not None:
         classifier.save(out)
     click.echo(classifier.to_json().rstrip() if as_json else classifier.summary())

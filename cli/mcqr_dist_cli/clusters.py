@@ -12,14 +12,14 @@ import click
 
 import mcqr_dist
 from mcqr_dist.cluster.plan import Plan
-from mcqr_dist.options import Where
+from mcqr_dist.options import WAIT_SECONDS
 from mcqr_dist.progress import Progress
 from mcqr_dist.text import aligned, printable
 from mcqr_dist_cli.shared import echo_json, given, json_option, options_of
 
 _WATCH_SECONDS = 1.0
 
-wait_option = click.option("--wait", default=Where.wait, show_default=True, help="Seconds to wait for the workers.")
+wait_option = click.option("--wait", default=WAIT_SECONDS, show_default=True, help="Seconds to wait for the workers.")
 
 
 @click.group()

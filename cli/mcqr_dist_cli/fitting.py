@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import mcqr_dist
-from mcqr_dist.options import NOISES, Options, Where
+from mcqr_dist.options import NOISES, DataOptions, FitOptions
 from mcqr_dist.text import printable, rows_used
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import finish, formula_option, given, json_option, options_of, out_option
@@ -14,8 +14,7 @@ from mcqr_dist_cli.shared import finish, formula_option, given, json_option, opt
 @click.command()
 @click.argument("data")
 @formula_option
-@options_of(Options)
-@options_of(Where)
+@options_of(FitOptions)
 @out_option
 @json_option
 def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
@@ -32,8 +31,7 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
     "--direction", metavar="U1,U2", type=lambda text: [*map(float, text.split(","))], help="Which way it lies."
 )
 @formula_option
-@options_of(Options)
-@options_of(Where)
+@options_of(FitOptions)
 @json_option
 def compare(data: str, formula: str | None, as_json: bool, **options: Any) -> None:
     """Put MCQR's slopes beside coordinate-wise CQR, spatial quantile regression and least squares."""
@@ -46,7 +44,7 @@ def compare(data: str, formula: str | None, as_json: bool, **options: Any) -> No
 @click.argument("table")
 @click.argument("out", metavar="OUT.zarr")
 @click.option("--formula", metavar="F", required=True, help='The model, such as "y1 + y2 ~ x + C(g)".')
-@options_of(Options, "weights", "groups", "allow_missing_chunks")
+@options_of(DataOptions)
 def convert(table: str, out: str, formula: str, **options: Any) -> None:
     """Encode TABLE once into a new zarr group, which fits read in parallel."""
     with progress_display() as progress:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import mcqr_dist
-from mcqr_dist.options import BOOTSTRAPS, Options, Where
+from mcqr_dist.options import BOOTSTRAPS, FitOptions
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import (
     echo_json,
@@ -27,8 +27,7 @@ from mcqr_dist_cli.shared import (
 @click.option("--from", "from_fit", metavar="FIT", help="Take the formula and options from this saved fit.")
 @click.option("--first-replicate", default=0, metavar="K", help="Number the replicates from K, for a job array.")
 @formula_option
-@options_of(Options)
-@options_of(Where)
+@options_of(FitOptions)
 @out_option
 @json_option
 def bootstrap(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:

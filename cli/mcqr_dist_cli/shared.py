@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import click
@@ -11,7 +11,7 @@ from click.core import ParameterSource
 
 import mcqr_dist
 from mcqr_dist.files import json_text
-from mcqr_dist.options import INTERVALS
+from mcqr_dist.options import INTERVALS, Option, declared
 from mcqr_dist.text import printable
 
 NOT_CONVERGED = 3
@@ -19,24 +19,42 @@ NOT_CONVERGED = 3
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def options_of(declared: type, *only: str) -> Decorator:
-    """A click option for each documented field of an options dataclass, or for those named."""
+def options_of(kind: type, *only: str) -> Decorator:
+    """A click option for each documented key of a TypedDict of options, or for those named."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for option in reversed([option for option in fields(declared) if option.metadata]):
-            if only and option.name not in only:
+        for name, option in reversed(_documented(kind).items()):
+            if not option.help or (only and name not in only):
                 continue
-            flag, details = option.name.replace("_", "-"), dict(option.metadata)
-            if choices := details.pop("choices", None):
-                details["type"] = click.Choice(choices)
-            if isinstance(option.default, bool):
-                flag, details["is_flag"] = f"{flag}/--no-{flag}" if option.default else flag, True
-            command = click.option(f"--{flag}", default=option.default, show_default=bool(option.default), **details)(
-                command
-            )
+            flag, is_flag = name.replace("_", "-"), isinstance(option.default, bool)
+            number = next((kind for kind in (bool, int, float) if option.types == (kind,)), str)
+            command = click.option(
+                f"--{flag}/--no-{flag}" if option.default is True else f"--{flag}",
+                type=click.Choice(option.choices) if option.choices else number,
+                default=option.default,
+                show_default=bool(option.default),
+                is_flag=is_flag,
+                multiple=option.repeatable,
+                metavar=option.metavar,
+                help=option.help,
+            )(command)
         return command
 
     return decorate
+
+
+def _documented(kind: type) -> dict[str, Option]:
+    if not is_dataclass(kind):
+        return declared(kind)
+    return {
+        item.name: Option(
+            item.default,
+            item.metadata["help"],
+            item.metadata.get("metavar"),
+            types=item.metadata.get("choices") or (item.metadata.get("type", type(item.default)),),
+        )
+        for item in fields(kind)
+    }
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from typing import Any
 import click
 
 import mcqr_dist
-from mcqr_dist.options import FORMATS, Options
+from mcqr_dist.options import FORMATS, ReadOptions
 from mcqr_dist.text import aligned, outlier_cells, printable
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import echo_json, interval_option, json_option, options_of
 
-reading_options = options_of(Options, "allow_missing_chunks")
+reading_options = options_of(ReadOptions)
 
 
 def _load(path: str) -> "mcqr_dist.Fit":

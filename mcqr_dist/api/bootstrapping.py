@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from mcqr_dist.options import (
     BOOTSTRAPS,
     INTERVALS,
     MAX_DRAWN_VALUES,
-    Options,
+    FitOptions,
+    ReadOptions,
+    declared,
+    fit_options,
     require_choice,
     require_count,
-    split_where,
 )
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.progress import Listener, Progress, silent
@@ -40,7 +42,7 @@ def bootstrap(
     first_replicate: int = 0,
     out: PathLike | None = None,
     progress: Listener = silent,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> Fit:
     """Fit as `fit` does, with standard errors and intervals from bootstrap replicates.
 
@@ -54,19 +56,19 @@ def bootstrap(
     for name, value, choices in (("kind", kind, BOOTSTRAPS), ("interval", interval, INTERVALS)):
         if value is not None:
             require_choice(name, value, choices)
-    where, given = split_where(options)
+    given: dict[str, Any] = dict(options)
     if out is not None:
         guard_output(out, "fit", data, from_fit)
     earlier = from_fit if from_fit is None or isinstance(from_fit, Fit) else load(from_fit)
-    model = asked = Options.of(given)
+    model = asked = fit_options(given)
     if earlier is not None:
         formula, model = _model_of(earlier, formula, given)
-    seed = asked.seed if "seed" in given else model.seed
-    if interval == "percentile" and (replicates + 1) * (1 - model.level) < 2 - 1e-9:
-        raise InputError(f"{replicates} replicates are too few for percentile intervals at level {model.level:g}.")
+    seed = asked["seed"] if "seed" in given else model["seed"]
+    if interval == "percentile" and (replicates + 1) * (1 - model["level"]) < 2 - 1e-9:
+        raise InputError(f"{replicates} replicates are too few for percentile intervals at level {model['level']:g}.")
     numbers = range(first_replicate, first_replicate + replicates)
 
-    with opened(data, formula, model, where, progress, out) as dataset:
+    with opened(data, formula, model, progress, out) as dataset:
         shape = len(dataset.source.responses), 1 + len(dataset.source.covariates)
         if replicates * shape[0] * shape[1] > MAX_DRAWN_VALUES:
             raise InputError(
@@ -81,7 +83,7 @@ def bootstrap(
         )
         finished = {} if checkpoint is None else checkpoint.read()
         if kind == "multiplier" and earlier is not None and earlier.replicates is None:
-            base = earlier.with_intervals(model.level, "normal")
+            base = earlier.with_intervals(model["level"], "normal")
         else:
             base, solved = fit_dataset(dataset, model)
         draws = {number: finished[number] for number in numbers if number in finished}
@@ -101,18 +103,18 @@ def bootstrap(
     return announced(result)
 
 
-def _model_of(earlier: Fit, formula: str | None, given: dict[str, Any]) -> tuple[str | None, Options]:
+def _model_of(earlier: Fit, formula: str | None, given: dict[str, Any]) -> tuple[str | None, FitOptions]:
     """An earlier fit's formula and options. Only the level and the replicates' seed may be changed."""
     saved = earlier.options | {"formula": earlier.encoding and earlier.encoding["formula"], "level": earlier.level}
-    typed = {name: value for name, value in plain(saved_options(Options.of(given))).items() if name in given}
-    free = ("seed", "level", "allow_missing_chunks")
+    typed = {name: value for name, value in plain(saved_options(fit_options(given))).items() if name in given}
+    free = ("seed", "level", *declared(ReadOptions))
     fixed = {
         name: value for name, value in (typed | {"formula": formula}).items() if name not in free and value is not None
     }
     if different := differences(saved, fixed):
         raise InputError(f"The fit given as --from and these options differ in {different}.")
     merged: dict[str, Any] = saved | {name: value for name, value in given.items() if name != "seed"}
-    return merged.pop("formula"), Options.of(merged)
+    return merged.pop("formula"), fit_options(merged)
 
 
 def _reported(batches: Iterable[Draws], dataset: Dataset, resumed: int, total: int) -> Iterator[Draws]:

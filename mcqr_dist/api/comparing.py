@@ -1,13 +1,13 @@
 """`compare`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from mcqr_dist.api.fitting import announced, fit_dataset, opened
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import Options, require_between, split_where
+from mcqr_dist.options import FitOptions, fit_options, require_between
 from mcqr_dist.progress import Listener, silent
 from mcqr_dist.results.comparison import Comparison
 from mcqr_dist.solver.rivals import coordinatewise_cqr, spatial_quantile
@@ -21,7 +21,7 @@ def compare(
     spatial_level: float = 0.0,
     direction: Sequence[float] | None = None,
     progress: Listener = silent,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> Comparison:
     """Fit MCQR, coordinate-wise composite quantile regression, spatial quantile regression and least squares.
 
@@ -31,9 +31,8 @@ def compare(
     require_between("spatial_level", spatial_level, 0, 0.999)
     if (direction is None) != (spatial_level == 0):
         raise InputError("A spatial quantile other than the median needs both a direction and a level above 0.")
-    where, rest = split_where(options)
-    model = Options.of(rest)
-    with opened(data, formula, model, where, progress) as dataset:
+    model = fit_options(options)
+    with opened(data, formula, model, progress) as dataset:
         d = len(dataset.source.responses)
         towards = np.ones(d) if direction is None else np.asarray(direction, float)
         if towards.shape != (d,) or not 0 < np.linalg.norm(towards) < np.inf:

@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Unpack
 
 from mcqr_dist.data.converting import write_store
 from mcqr_dist.data.kinds import identify
@@ -10,7 +10,7 @@ from mcqr_dist.data.open import encode_table
 from mcqr_dist.data.rows import too_few_rows
 from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.files import PathLike, staged
-from mcqr_dist.options import Options
+from mcqr_dist.options import DataOptions, fit_options, require_known
 from mcqr_dist.progress import Listener, silent
 
 
@@ -19,19 +19,18 @@ def convert(
     out: PathLike,
     formula: str,
     *,
-    weights: str | None = None,
-    groups: str | list[str] | None = None,
-    allow_missing_chunks: bool = False,
     progress: Listener = silent,
+    **options: Unpack[DataOptions],
 ) -> dict[str, Any]:
     """Write a table's usable rows to a new zarr group as X and Y, with their source row numbers.
 
     A fit of the store uses its formula, weights and groups. Returns `n_rows`, `n_dropped`, `dropped`,
     `covariates` and `responses`, as a fit has them.
     """
-    options = Options(weights=weights, groups=groups)
+    require_known(DataOptions, options, "A conversion's")
+    model = fit_options(options)
     with ExitStack() as cleanup, staged(out, replace=False) as draft:
-        _, encoded = encode_table(identify(table, allow_missing_chunks), formula, options, cleanup, progress)
+        _, encoded = encode_table(identify(table, model), formula, model, cleanup, progress)
         n_rows, origin = write_store(draft, encoded, encoded.rows())
         if n_rows == 0:
             raise too_few_rows(0, len(encoded.covariates), origin.n_dropped, origin.reasons)

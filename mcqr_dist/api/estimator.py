@@ -1,6 +1,6 @@
 """`MCQRRegressor`: the same fit, for scikit-learn."""
 
-from dataclasses import field, fields, make_dataclass
+from dataclasses import field, make_dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,14 +10,12 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from mcqr_dist.api.fitting import fit
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import RankError
-from mcqr_dist.options import Options
-
-_ABOUT_DATA = ("weights", "groups", "allow_missing_chunks")
+from mcqr_dist.options import ModelOptions, declared
 
 # scikit-learn reads an estimator's parameters from the signature of its __init__.
 _Parameters: Any = make_dataclass(
     "_Parameters",
-    [(o.name, o.type, field(default=o.default)) for o in fields(Options) if o.name not in _ABOUT_DATA],
+    [(name, object, field(default=option.default)) for name, option in declared(ModelOptions).items()],
     kw_only=True,
     eq=False,
     repr=False,

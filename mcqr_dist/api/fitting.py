@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Unpack
 
 from mcqr_dist.data.open import open_data
 from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.execution.placement import runner_at
 from mcqr_dist.files import PathLike, checkpoint_folder, guard_output
 from mcqr_dist.inference.sandwich import sandwich
-from mcqr_dist.options import Options, Where, split_where
+from mcqr_dist.options import FitOptions, fit_options, has_own_reference
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.passes.terms import own_reference
 from mcqr_dist.progress import Listener, Progress, silent
@@ -20,7 +20,12 @@ from mcqr_dist.solver.solve import Solved, solve
 
 
 def fit(
-    data: Any, formula: str | None = None, *, out: PathLike | None = None, progress: Listener = silent, **options: Any
+    data: Any,
+    formula: str | None = None,
+    *,
+    out: PathLike | None = None,
+    progress: Listener = silent,
+    **options: Unpack[FitOptions],
 ) -> Fit:
     """Fit y = intercept + coef·x + noise by multiple-output composite quantile regression.
 
@@ -33,9 +38,8 @@ def fit(
     called with a `Progress` after each pass. With `out`, the result is saved there, and a long fit that is
     interrupted resumes when repeated. Raises `InputError` if the data or options cannot be used.
     """
-    where, rest = split_where(options)
-    model = Options.of(rest)
-    with opened(data, formula, model, where, progress, out) as dataset:
+    model = fit_options(options)
+    with opened(data, formula, model, progress, out) as dataset:
         result, _ = fit_dataset(dataset, model)
         if out is not None:
             result.save(out)
@@ -44,23 +48,23 @@ def fit(
 
 @contextmanager
 def opened(
-    data: Any, formula: str | None, options: Options, where: Where, progress: Listener, out: PathLike | None = None
+    data: Any, formula: str | None, options: FitOptions, progress: Listener, out: PathLike | None = None
 ) -> Iterator[Dataset]:
     """The data on its runner. It is opened before any worker starts, and a checkpoint outlives only a failure."""
     with ExitStack() as cleanup:
         checkpoint = None
         if out is not None:
-            reference = None if options.named_reference else options.reference
+            reference = options["reference"] if has_own_reference(options) else None
             checkpoint = cleanup.enter_context(checkpoint_folder(guard_output(out, "fit", data, reference)))
         source = open_data(data, formula, options, cleanup, progress)
         own_reference(options, len(source.responses))
-        dataset = Dataset(source, cleanup.enter_context(runner_at(where)), cleanup, progress, checkpoint)
+        dataset = Dataset(source, cleanup.enter_context(runner_at(options)), cleanup, progress, checkpoint)
         yield dataset
         if dataset.journal is not None:
             dataset.journal.discard()
 
 
-def fit_dataset(dataset: Dataset, options: Options) -> tuple[Fit, Solved]:
+def fit_dataset(dataset: Dataset, options: FitOptions) -> tuple[Fit, Solved]:
     solved = solve(dataset, options)
     dataset.report(Progress("standard errors"))
     return build_fit(dataset, solved, sandwich(solved, options), options), solved

@@ -19,7 +19,7 @@ from mcqr_dist.cluster.plan import BATCH_KINDS, Plan
 from mcqr_dist.cluster.records import HOME_VARIABLE, KEYS, LOGS, RECORD, Record
 from mcqr_dist.errors import ClusterError, InputError, MCQRError
 from mcqr_dist.files import staged
-from mcqr_dist.options import Where, require_between, require_count
+from mcqr_dist.options import WAIT_SECONDS, require_between, require_count
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120
@@ -27,7 +27,7 @@ _STOP_SECONDS = 20
 _PROGRAMS = {"ssh": ["ssh"], "slurm": ["sbatch", "squeue", "scancel"], "pbs": ["qsub", "qselect", "qdel"]}
 
 
-def up(name: str, *, wait: float = Where.wait, **options: Any) -> dict[str, Any]:
+def up(name: str, *, wait: float = WAIT_SECONDS, **options: Any) -> dict[str, Any]:
     """Start a cluster that outlives this process, and return its `status`.
 
     The options are those of `mcqr-dist cluster up` with underscores. Waits up to `wait` seconds for the workers;
@@ -80,7 +80,7 @@ def overview() -> list[dict[str, Any]]:
     return found
 
 
-def scale(name: str, workers: int, *, wait: float = Where.wait) -> dict[str, Any]:
+def scale(name: str, workers: int, *, wait: float = WAIT_SECONDS) -> dict[str, Any]:
     """Change the number of workers, rounded up to whole jobs, and wait for them as `up` does."""
     record = records.load(name)
     record.plan.require_workers(workers)

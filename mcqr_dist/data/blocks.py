@@ -12,6 +12,7 @@ from mcqr_dist.data.kinds import Given, identify
 from mcqr_dist.data.pairs import as_array, cut, labels, rows_first
 from mcqr_dist.data.rows import as_floats, column_names, require_aligned, require_numbers, row_ranges
 from mcqr_dist.errors import InputError
+from mcqr_dist.options import ReadOptions
 
 if TYPE_CHECKING:
     from mcqr_dist.data.tables.batches import Batch
@@ -34,16 +35,18 @@ class Block:
 Loads = Iterator[Callable[[], Block]]
 
 
-def open_blocks(data: Any, model: Model, responses: bool | None, allow_missing_chunks: bool) -> Loads:
+def open_blocks(data: Any, model: Model, responses: bool | None, reading: ReadOptions) -> Loads:
     """`responses` is True if they are required, False if they are not wanted, and None to take them if present."""
     is_array = np.ndim(data[:1]) < 3 if isinstance(data, list) else hasattr(data, "shape")
     if is_array and not hasattr(data, "columns"):
         data = (data, None)
-    given = identify(data, allow_missing_chunks)
+    given = identify(data, reading)
     if given.kind == "dataset" and model.encoding is None and "X" in data:
-        given = Given("pair", [rows_first(data, name, "the Dataset") if name in data else None for name in "XY"])
+        given = Given(
+            "pair", [rows_first(data, name, "the Dataset") if name in data else None for name in "XY"], reading
+        )
     elif given.kind == "frame" and model.encoding is None and labels(data) is None:
-        given = Given("pair", (data, None))
+        given = Given("pair", (data, None), reading)
     if given.kind == "pair":
         return _from_pair(given.data[0], None if responses is False else given.data[1], model, responses)
     if given.kind == "zarr":

@@ -16,7 +16,7 @@ from mcqr_dist.data.formulas.applying import Encoded
 from mcqr_dist.data.rows import Origin, Piece, Rows, Source, row_ranges
 from mcqr_dist.data.streams import Columns, recut
 from mcqr_dist.files import plain
-from mcqr_dist.options import Options
+from mcqr_dist.options import fit_options
 
 MEMORY_BYTES = 400_000_000
 
@@ -33,7 +33,7 @@ def table_source(name: str, encoded: Encoded, cleanup: ExitStack) -> Source:
 
             path = Path(cleanup.enter_context(TemporaryDirectory(prefix="mcqr-table-"))) / "data.zarr"
             write_store(path, encoded, chain((held.pop(0) for _ in range(len(held))), stream))
-            source = open_store(Location(str(path)), None, Options())
+            source = open_store(Location(str(path)), None, fit_options({}))
             return replace(
                 source, name=f"the temporary copy of {name} (`mcqr-dist convert` makes one where you choose)"
             )

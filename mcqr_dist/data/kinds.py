@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from mcqr_dist.errors import InputError
+from mcqr_dist.options import ReadOptions, read_options
 
 _TEXT = {".csv", ".tsv", ".txt", ".tab", ".dat"}
 _PARQUET = {".parquet", ".parq", ".pq"}
@@ -16,26 +17,28 @@ _FOREIGN = {".xls", ".xlsx", ".ods", ".json", ".npy", ".npz", ".nc", ".h5", ".fe
 class Given(NamedTuple):
     kind: str  # pair, zarr, text, parquet, frame or dataset
     data: Any  # for zarr a Location, and for text and parquet an absolute path or a URL
+    reading: ReadOptions
 
 
-def identify(data: Any, allow_missing_chunks: bool = False) -> Given:
+def identify(data: Any, options: ReadOptions) -> Given:
+    reading = read_options(options)
     if isinstance(data, tuple | list) and len(data) == 2:
-        return Given("pair", data)
+        return Given("pair", data, reading)
     if hasattr(data, "data_vars"):
-        return Given("dataset", data)
+        return Given("dataset", data, reading)
     if hasattr(data, "columns") and hasattr(data, "iloc"):
-        return Given("frame", data)
+        return Given("frame", data, reading)
     if isinstance(data, str | os.PathLike):
         data = absolute(data)
         if (kind := _kind_at(data)) != "zarr":
-            return Given(kind, data)
+            return Given(kind, data, reading)
     elif not hasattr(data, "array_keys"):
         raise InputError(
             f"Expected a path, a zarr group, a DataFrame, a Dataset or a pair (X, Y), not {type(data).__name__}."
         )
     from mcqr_dist.data.location import Location
 
-    return Given("zarr", Location.of(data, allow_missing_chunks))
+    return Given("zarr", Location.of(data, reading["allow_missing_chunks"]), reading)
 
 
 def absolute(path: str | os.PathLike[str]) -> str:

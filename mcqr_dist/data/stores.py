@@ -23,7 +23,7 @@ from mcqr_dist.data.rows import (
     usable_rows,
 )
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import Options, column_list
+from mcqr_dist.options import FitOptions, column_list
 
 STORE_KEY = "mcqr_dist"  # the attribute in which a converted store describes itself
 STORE_VERSION = 1
@@ -85,11 +85,11 @@ def stored_origin(members: Members) -> Origin | None:
         raise InputError(f"The {STORE_KEY} attribute of {members.location} is damaged: {error!r}.") from error
 
 
-def open_store(location: Location, formula: str | None, options: Options) -> Source:
+def open_store(location: Location, formula: str | None, options: FitOptions) -> Source:
     members = Members(location)
     n, p, d = model_shape({name: members.shape(name) for name in "XY"}, str(location))
     covariates, responses = column_names(members.labels("X"), p, "X"), column_names(members.labels("Y"), d, "Y")
-    weights, groups = column_list("weights", options.weights), column_list("groups", options.groups)
+    weights, groups = column_list("weights", options["weights"]), column_list("groups", options["groups"])
     origin = Origin(",".join(weights) or None, ",".join(groups) or None)
     if converted := stored_origin(members):
         origin = _as_converted(converted, origin, formula, options, location)
@@ -105,7 +105,9 @@ def open_store(location: Location, formula: str | None, options: Options) -> Sou
     return Source(str(location), pieces, covariates, responses, n, False, reader.probe, origin)
 
 
-def _as_converted(stored: Origin, asked: Origin, formula: str | None, options: Options, location: Location) -> Origin:
+def _as_converted(
+    stored: Origin, asked: Origin, formula: str | None, options: FitOptions, location: Location
+) -> Origin:
     """A converted store holds only what its conversion was asked for, and a fit uses that."""
     assert stored.encoding is not None
     for option, wanted, held in (
@@ -116,4 +118,4 @@ def _as_converted(stored: Origin, asked: Origin, formula: str | None, options: O
         if wanted is not None and wanted.replace(" ", "") != (held or "").replace(" ", ""):
             was = f"with --{option} {held!r}" if held else f"without --{option}"
             raise InputError(f"{location} was converted {was}. Convert the table again with --{option} {wanted!r}.")
-    return stored if options.serial is None else replace(stored, groups=None)
+    return stored if options["serial"] is None else replace(stored, groups=None)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.inference.sandwich import block_inflation
-from mcqr_dist.options import Options
+from mcqr_dist.options import ModelOptions
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.passes.design import Basis
 from mcqr_dist.passes.frame import Frame, Residuals
@@ -56,17 +56,17 @@ class _Refit:
     frame: Frame
     basis: Basis
     seed: int
-    options: Options
+    options: ModelOptions
 
     def solve(self, numbers: Sequence[int], rows: Sweeps[Residuals] | Residuals) -> Draws:
         sweeps = rows if isinstance(rows, Sweeps) else Sweeps(rows)
-        searches = [reweighted(self._replicate(), self.seed, number, self.options.serial) for number in numbers]
+        searches = [reweighted(self._replicate(), self.seed, number, self.options["serial"]) for number in numbers]
         return dict(zip(numbers, sweeps.run(searches), strict=True))
 
     def _replicate(self) -> Search[Floats | None]:
         ends = yield from together(
             [
-                share_prices(yardstick, start, start.band, self.options.max_passes, _unwatched)
+                share_prices(yardstick, start, start.band, self.options["max_passes"], _unwatched)
                 for yardstick, start in zip(self.yardsticks, self.starts, strict=True)
             ]
         )
@@ -82,7 +82,7 @@ class _Refit:
 
 
 def refit_draws(
-    dataset: Dataset, solved: Solved, options: Options, inflation: float, seed: int, numbers: Sequence[int]
+    dataset: Dataset, solved: Solved, options: ModelOptions, inflation: float, seed: int, numbers: Sequence[int]
 ) -> Iterator[Draws]:
     """Solve the replicates again under exponential weights, and yield them as they finish.
 
@@ -104,7 +104,7 @@ def refit_draws(
         solved.standard.frame,
         solved.basis,
         seed,
-        Options(serial=options.serial, max_passes=options.max_passes),
+        ModelOptions(serial=options["serial"], max_passes=options["max_passes"]),
     )
     size = int(np.clip(_BATCH_BYTES // (4 * sum(smooth.hessian.nbytes for smooth in solved.wide)), 1, _BATCH))
     batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
@@ -114,11 +114,11 @@ def refit_draws(
         yield from (refit.solve(batch, Sweeps(solved.residuals.rows)) for batch in batches)
 
 
-def _base(yardstick: Yardstick, wide: Smooth, options: Options) -> Search[Smooth]:
+def _base(yardstick: Yardstick, wide: Smooth, options: ModelOptions) -> Search[Smooth]:
     """The point that moves are measured from. Under a narrower band than this, replicates would scatter too little."""
     if wide.tol <= _TOL:
         return wide
-    return (yield from share_prices(yardstick, wide, wide.band, options.max_passes, _unwatched))
+    return (yield from share_prices(yardstick, wide, wide.band, options["max_passes"], _unwatched))
 
 
 def _unwatched(moment: float) -> None:

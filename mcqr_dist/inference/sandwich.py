@@ -6,7 +6,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import Options
+from mcqr_dist.options import ModelOptions
 from mcqr_dist.passes.location import LocationQuery
 from mcqr_dist.passes.prices import PriceQuery
 from mcqr_dist.passes.scores import Largest, ScoreQuery, ScoreSums
@@ -26,7 +26,7 @@ class Sandwich(NamedTuple):
     inflation: float  # what a typical unit's score was multiplied by, for the fit's lean towards it
 
 
-def sandwich(solved: Solved, options: Options) -> Sandwich:
+def sandwich(solved: Solved, options: ModelOptions) -> Sandwich:
     d, p = solved.slopes.shape
     pulls, curvatures = zip(*(smooth.profile() for smooth in solved.wide), strict=True)
     prices = [
@@ -35,7 +35,9 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
     ]
     location = LocationQuery(solved.slopes, solved.centre, solved.softening)
     bandwidth = 0.7 * solved.n_distinct ** (-1 / 3)
-    sums: ScoreSums = solved.residuals.totals(ScoreQuery(prices, list(pulls), location, bandwidth, options.serial))[0]
+    sums: ScoreSums = solved.residuals.totals(ScoreQuery(prices, list(pulls), location, bandwidth, options["serial"]))[
+        0
+    ]
     meat, blind, count, leverage = sums.squares if sums.units is None else sums.units.squares()  # type: ignore[misc]
     meat[: d * p, : d * p] += np.kron(np.eye(d), blind)
 
@@ -56,8 +58,8 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
 
     freedom, n_groups = max(solved.n - p - 1, 1.0), None
     shape_noise = _shape_noise(solved, curvatures, freedom)
-    if options.serial is not None:
-        freedom = min(freedom, 1.5 * solved.moments.n_rows / options.serial)
+    if options["serial"] is not None:
+        freedom = min(freedom, 1.5 * solved.moments.n_rows / options["serial"])
     elif sums.units is not None:
         if (n_groups := int(count)) < 2:
             raise InputError("All rows are in one group, and standard errors need at least two groups.")
@@ -79,12 +81,12 @@ def sandwich(solved: Solved, options: Options) -> Sandwich:
     )
 
 
-def block_inflation(solved: Solved, options: Options) -> list[float]:
+def block_inflation(solved: Solved, options: ModelOptions) -> list[float]:
     """How much noisier the sum of block losses is than the full-sample loss whose scores are used.
 
     A block ranks its rows less well, which lowers its loss by the same factor, and dither adds its variance.
     """
-    if options.method != "blocks":
+    if options["method"] != "blocks":
         return [1.0] * len(solved.terms)
     return [
         float(np.clip(smooth.solution.loss / max(exact.loss, 1e-300), 1, 1.25) * np.sqrt(1 + term.step**2 / 12))

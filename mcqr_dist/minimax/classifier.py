@@ -30,7 +30,7 @@ from mcqr_dist.minimax.opening import Runs, new_rows, open_labelled
 from mcqr_dist.minimax.options import ClassifierOptions
 from mcqr_dist.minimax.rules import as_rule, draw
 from mcqr_dist.minimax.sources import Source, open_arrays, require_labels
-from mcqr_dist.options import Where, require_count, split_where
+from mcqr_dist.options import WhereOptions, declared, require_count, where_options
 from mcqr_dist.progress import Listener, Progress, silent
 
 _CHECKS: dict[str, Any] = {"dtype": np.float64, "ensure_all_finite": False}  # NaN is imputed, and infinity named later
@@ -84,8 +84,8 @@ class MinimaxRiskClassifier(ClassifierMixin, BaseEstimator):
         "kind ~ x + C(g)", which is "label ~ ." by default. `client`, `workers`, `cluster` or `scheduler` says where
         to run, as for `mcqr_dist.fit`.
         """
-        options, (place, unknown) = ClassifierOptions(**self.get_params()), split_where(where)
-        if unknown:
+        options, place = ClassifierOptions(**self.get_params()), where_options(where)
+        if unknown := where.keys() - declared(WhereOptions):
             raise InputError(f"fit takes no option {min(unknown)!r}. The model's options go to the constructor.")
         if y is not None and (formula is not None or _is_stored(X) or isinstance(y, str)):
             raise InputError('Give arrays X and y, or give the data alone and name its label with formula="kind ~ .".')
@@ -153,7 +153,7 @@ class MinimaxRiskClassifier(ClassifierMixin, BaseEstimator):
         chances = np.split(as_rule(rule(X) if callable(rule) else rule, self.classes_, ends[-1]), ends[1:-1])
         pieces = [(partial(Support.of, *run), ()) for run in zip(patterns, chances, strict=True)]
         programs = Programs(self.model_.features, self.model_.intervals, self.max_passes, silent)
-        with runner_at(Where()) as runner:
+        with runner_at(where_options({})) as runner:
             support = Partitions[Support].of(runner, pieces).kept()
             lower, upper = (programs.bound(support, sign, "bounds") for sign in (1, -1))
         _warn_unless(programs.converged)

@@ -18,7 +18,7 @@ Runs = Iterator[tuple[Integers, Floats]]  # rows' positions, and their covariate
 def open_labelled(
     data: Any, formula: str | None, allow_missing_chunks: bool, cleanup: ExitStack, listener: Listener
 ) -> Source:
-    given = identify(data, allow_missing_chunks)
+    given = identify(data, {"allow_missing_chunks": allow_missing_chunks})
     if formula is None and given.kind == "pair":
         return open_arrays(*data)
     if formula is None and given.kind == "dataset" and {"X", "Y"} <= data.keys():
@@ -33,7 +33,11 @@ def open_labelled(
 def new_rows(data: Any, model: Model, allow_missing_chunks: bool) -> Runs:
     """The model's covariates in any data, a run of rows at a time."""
     is_array = hasattr(data, "shape") and not hasattr(data, "columns")
-    if model.encoding and not is_array and not _is_store(given := identify(data, allow_missing_chunks)):
+    if (
+        model.encoding
+        and not is_array
+        and not _is_store(given := identify(data, {"allow_missing_chunks": allow_missing_chunks}))
+    ):
         from mcqr_dist.minimax.tables import table_covariates
 
         return table_covariates(given, model.encoding)
@@ -43,7 +47,7 @@ def new_rows(data: Any, model: Model, allow_missing_chunks: bool) -> Runs:
         return block.index, covariate_rows(model.covariates, block.index[0] if len(block.index) else 0, block.x)
 
     wanted = blocks.Model(model.covariates, [], model.encoding)
-    return ahead(read, blocks.open_blocks(data, wanted, False, allow_missing_chunks))
+    return ahead(read, blocks.open_blocks(data, wanted, False, {"allow_missing_chunks": allow_missing_chunks}))
 
 
 def _is_store(given: Given) -> bool:

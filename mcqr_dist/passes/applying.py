@@ -13,6 +13,7 @@ from mcqr_dist.data.streams import Columns, ahead
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.files import PathLike
 from mcqr_dist.kernels import announcing_compilation
+from mcqr_dist.options import ReadOptions
 from mcqr_dist.passes.regions import Region
 from mcqr_dist.progress import Listener, Progress
 
@@ -45,7 +46,7 @@ class Application:
     model: Model
     estimates: Floats
     region: Region
-    allow_missing_chunks: bool
+    reading: ReadOptions
     listener: Listener
 
     def map(self, function: Callable[[Applied], R], responses: bool | None) -> Iterator[R]:
@@ -57,7 +58,7 @@ class Application:
 
         done = 0
         with single_blas_thread(), announcing_compilation(self.listener):
-            for result, rows in ahead(work, open_blocks(self.data, self.model, responses, self.allow_missing_chunks)):
+            for result, rows in ahead(work, open_blocks(self.data, self.model, responses, self.reading)):
                 self.listener(Progress("applying the fit", done := done + rows, unit="row"))
                 yield result
 

@@ -1,12 +1,13 @@
 """One term of the loss: a run of whitened responses and the reference that they are matched to."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import MAX_REFERENCE_SIZE, Options
+from mcqr_dist.options import MAX_REFERENCE_SIZE, ModelOptions, has_own_reference
 from mcqr_dist.transport.references import make_reference
 
 MAX_JOINT = 4  # beyond this many responses, one matching is too coarse
@@ -30,11 +31,11 @@ class Term:
         return self.points.shape[1]
 
 
-def own_reference(options: Options, d: int) -> Floats | None:
+def own_reference(options: ModelOptions, d: int) -> Floats | None:
     """The user's reference (m, d), checked, if the options give one."""
-    if options.named_reference:
+    if not has_own_reference(options):
         return None
-    given = options.reference
+    given: Any = options["reference"]
     name = "The reference" if np.ndim(given) else f"The reference {given}"
     try:
         points = np.asarray(given) if np.ndim(given) else np.load(given, mmap_mode="r", allow_pickle=False)
@@ -54,15 +55,17 @@ def own_reference(options: Options, d: int) -> Floats | None:
     return np.array(points, float)
 
 
-def make_terms(options: Options, steps: Floats, separate: bool) -> list[Term]:
+def make_terms(options: ModelOptions, steps: Floats, separate: bool) -> list[Term]:
     """Split the whitened responses into terms. Column a of `steps` (d, d) is one rounding step of response a.
 
     `separate` makes a term of each response, unless the options ask for a coupling.
     """
     d = len(steps)
     own = own_reference(options, d)
-    joint = own is not None or options.coupling == "joint" or d <= (MAX_JOINT if options.coupling == "auto" else 2)
-    width = 1 if separate and own is None and options.coupling == "auto" else d if joint else 2
+    joint = (
+        own is not None or options["coupling"] == "joint" or d <= (MAX_JOINT if options["coupling"] == "auto" else 2)
+    )
+    width = 1 if separate and own is None and options["coupling"] == "auto" else d if joint else 2
     edges = [*range(0, d, width), d]
     terms = []
     for start, stop in zip(edges, edges[1:], strict=False):
@@ -74,11 +77,11 @@ def make_terms(options: Options, steps: Floats, separate: bool) -> list[Term]:
     return terms
 
 
-def _named_reference(options: Options, dim: int, joint: bool, step: float) -> Floats:
+def _named_reference(options: ModelOptions, dim: int, joint: bool, step: float) -> Floats:
     size = {1: 64, 2: 128 if joint else 64}.get(dim, 256)
     if step > COARSE_STEP and dim <= MAX_JOINT:
         size //= 2 * min(dim, 2)
-    size = options.reference_size or size
+    size = options["reference_size"] or size
     if size < 2 * dim:
         raise InputError(f"A reference for {dim} responses needs at least {2 * dim} points, not {size}.")
-    return make_reference(options.reference or ("gaussian" if joint else "ball"), size, dim, options.seed)
+    return make_reference(str(options["reference"] or ("gaussian" if joint else "ball")), size, dim, options["seed"])

@@ -1,7 +1,7 @@
 """From the solver's units to the result that users read."""
 
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from mcqr_dist.files import plain
 from mcqr_dist.inference.intervals import normal_interval
 from mcqr_dist.inference.sandwich import Sandwich
-from mcqr_dist.options import Options, column_list
+from mcqr_dist.options import FitOptions, WhereOptions, column_list, declared, has_own_reference
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.passes.regions import Region
 from mcqr_dist.results.fit import Fit
@@ -20,7 +20,7 @@ from mcqr_dist.solver.solve import Solved
 from mcqr_dist.solver.stages import BLOCKS, PRICES
 
 
-def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options) -> Fit:
+def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: FitOptions) -> Fit:
     source, origin, moments = dataset.source, dataset.source.origin, solved.moments
     estimates = solved.estimates
     linear = solved.least_squares @ solved.basis.whitener
@@ -29,8 +29,8 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
     dependence = "independent rows"
     if errors.n_groups is not None:
         dependence = f"{errors.n_groups:,} independent groups"
-    elif options.serial is not None:
-        dependence = f"rows dependent within {options.serial:,} of each other"
+    elif options["serial"] is not None:
+        dependence = f"rows dependent within {options['serial']:,} of each other"
     return Fit(
         responses=source.responses,
         covariates=source.covariates,
@@ -38,9 +38,9 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
         coef=estimates[:, 1:],
         **uncertainty_fields(
             errors.std_error,
-            *normal_interval(estimates, errors.std_error, errors.degrees_of_freedom, options.level),
+            *normal_interval(estimates, errors.std_error, errors.degrees_of_freedom, options["level"]),
         ),
-        level=float(options.level),
+        level=float(options["level"]),
         n_rows=moments.n_rows,
         n_dropped=moments.n_dropped,
         dropped=replace(origin, reasons=moments.reasons).to_dict()["dropped"],
@@ -74,7 +74,7 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: Optio
     )
 
 
-def describe(dataset: Dataset, options: Options) -> dict[str, Any]:
+def describe(dataset: Dataset, options: FitOptions) -> dict[str, Any]:
     """The record's fields that say what was fitted."""
     origin = dataset.source.origin
     return {
@@ -84,14 +84,14 @@ def describe(dataset: Dataset, options: Options) -> dict[str, Any]:
     }
 
 
-def _in_loss_units(solved: Solved, options: Options) -> tuple[float, float]:
+def _in_loss_units(solved: Solved, options: FitOptions) -> tuple[float, float]:
     """The loss and its gap for the reference as given; without standardising, in the responses' own units too."""
-    unit = 1.0 if options.standardize else 1 / solved.standard.frame.whitener[0, 0]
+    unit = 1.0 if options["standardize"] else 1 / solved.standard.frame.whitener[0, 0]
     loss = gap = 0.0
     for term, solution in zip(solved.terms, solved.solutions, strict=True):
         loss += unit * term.scale * solution.loss
         gap += unit * term.scale * solution.certificate.duality_gap
-        if not options.standardize:  # a reference that is not centred also sees the mean residual
+        if not options["standardize"]:  # a reference that is not centred also sees the mean residual
             loss += np.sum(term.offset * solved.moments.y_mean[term.columns])
     return float(loss), float(gap)
 
@@ -109,16 +109,16 @@ def _region(solved: Solved) -> Region:
     return Region.fit(solved.standard.frame.whitener, white, sample.weights, terms)
 
 
-def saved_options(options: Options) -> dict[str, Any]:
-    saved = {option.name: getattr(options, option.name) for option in fields(options)}
+def saved_options(options: FitOptions) -> dict[str, Any]:
+    saved: dict[str, Any] = {name: value for name, value in options.items() if name not in declared(WhereOptions)}
     for name in ("weights", "groups"):
         if (value := saved[name]) is not None:
             named = isinstance(value, str) or (
                 isinstance(value, list | tuple) and len(value) < 100 and isinstance(value[0], str)
             )
             saved[name] = ",".join(column_list(name, value)) if named else "(array)"
-    if not options.named_reference:
-        given = options.reference
+    if has_own_reference(options):
+        given: Any = options["reference"]
         saved["reference"] = np.asarray(given) if np.ndim(given) else np.load(os.fspath(given))
     return saved
 
@@ -128,7 +128,7 @@ def _versions() -> dict[str, str]:
     return {name: version(name) for name in ("mcqr-dist", "numpy", "scipy", "numba", "pot")}
 
 
-def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options) -> list[str]:
+def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: FitOptions) -> list[str]:
     notes = list(dataset.source.origin.notes)
     if not solved.converged:
         notes.append("The fit did not converge, so do not rely on it. Raise --max-passes or --tol.")
@@ -155,7 +155,7 @@ def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options)
         )
     if (
         errors.serial_correlation > 0.03
-        and options.serial is None
+        and options["serial"] is None
         and errors.n_groups is None
         and not solved.standard.noiseless
     ):
@@ -163,7 +163,7 @@ def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: Options)
             f"The scores of neighbouring rows are correlated (up to {errors.serial_correlation:.2f}), so the standard "
             "errors are probably too small. If rows are dependent, use --groups or --serial."
         )
-    if errors.degrees_of_freedom < min(20, solved.n / 10) and (errors.n_groups or options.serial):
+    if errors.degrees_of_freedom < min(20, solved.n / 10) and (errors.n_groups or options["serial"]):
         notes.append(
             f"The standard errors rest on only {errors.degrees_of_freedom + 1:.0f} independent runs or groups of rows."
         )

@@ -12,6 +12,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain, write_text
 from mcqr_dist.inference.bootstrap import Draws
+from mcqr_dist.options import ReadOptions, declared
 from mcqr_dist.results.record import Setting
 from mcqr_dist.saved import Count, checked, versioned
 
@@ -20,7 +21,7 @@ CHECKPOINT_VERSION = 1
 
 def identity(fit: dict[str, Any], kind: str, seed: int) -> dict[str, Any]:
     """What two runs must share for their replicates to belong together, from the fields of their fits."""
-    options = {name: value for name, value in fit["options"].items() if name not in ("level", "allow_missing_chunks")}
+    options = {name: value for name, value in fit["options"].items() if name not in ("level", *declared(ReadOptions))}
     model = {"formula": fit["encoding"] and fit["encoding"]["formula"], "data": fit["digest"]}
     return options | model | {"kind": kind, "bootstrap seed": int(seed)}
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, write_text
-from mcqr_dist.options import require_count, require_level
+from mcqr_dist.options import ReadOptions, require_count, require_known, require_level
 from mcqr_dist.progress import Listener, silent
 from mcqr_dist.results import tables, uncertainty
 from mcqr_dist.results.hypotheses import WaldTest, test_hypothesis
@@ -114,11 +114,12 @@ class Fit(Record):
 
         return Region.from_dict(dict(self.transport), len(self.responses))
 
-    def _apply(self, data: Any, allow_missing_chunks: bool = False, progress: Listener = silent) -> "Application":
+    def _apply(self, data: Any, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
         from mcqr_dist.passes.applying import Application, Model
 
+        require_known(ReadOptions, reading, "The reading")
         model = Model(self.covariates, self.responses, cast(Any, self.encoding))
-        return Application(data, model, self.estimates, self._region, allow_missing_chunks, progress)
+        return Application(data, model, self.estimates, self._region, reading, progress)
 
     def _each_row(self, data: Any, reading: dict[str, Any], responses: bool, value: Callable[["Applied"], Any]) -> Any:
         return np.concatenate([*self._apply(data, **reading).map(value, responses)] or [[]])

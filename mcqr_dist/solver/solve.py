@@ -7,7 +7,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import MAX_BLOCK_CELLS, Options
+from mcqr_dist.options import MAX_BLOCK_CELLS, ModelOptions
 from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.passes.design import Basis, Columns, Moments, least_squares
 from mcqr_dist.passes.frame import CLIP, Frame, Residuals, in_frame, rescaled, scales_of
@@ -72,12 +72,12 @@ def in_data_units(frame: Frame, basis: Basis, slopes: Floats, centre: Floats) ->
     return np.column_stack([frame.centre + colour @ centre - coef @ basis.mean, coef])
 
 
-def solve(dataset: Dataset, options: Options) -> Solved:
+def solve(dataset: Dataset, options: ModelOptions) -> Solved:
     dataset.report(Progress("reading"))
     moments = dataset.moments()
-    if options.serial is not None and options.serial > moments.n_rows / 2:
+    if options["serial"] is not None and options["serial"] > moments.n_rows / 2:
         raise InputError(
-            f"serial is {options.serial:,}, but standard errors need it to be under half the {moments.n_rows:,} rows."
+            f"serial is {options['serial']:,}, but standard errors need it under half the {moments.n_rows:,} rows."
         )
     basis = make_basis(moments, dataset.source.covariates)
     n_rows, n, p = moments.n_rows, moments.weight**2 / moments.squared_weight, len(basis.mean)
@@ -86,9 +86,9 @@ def solve(dataset: Dataset, options: Options) -> Solved:
     sample, standard, linear, n_distinct = _survey(dataset, basis, moments, n, options)
     terms = make_terms(options, standard.steps, standard.separate)
     blocks = None
-    if options.method == "blocks":
-        _require_block_size(min(options.block_size, n_rows), terms)
-        blocks = dataset.blocks(standard.frame, standard.steps * options.standardize, n_rows, options.seed)
+    if options["method"] == "blocks":
+        _require_block_size(min(options["block_size"], n_rows), terms)
+        blocks = dataset.blocks(standard.frame, standard.steps * options["standardize"], n_rows, options["seed"])
     residuals = dataset.residuals(standard.frame)
     if blocks is None and _is_small(n_rows, p, terms, options):
         blocks = Sweeps(residuals.totals(_whole)[0])
@@ -104,7 +104,7 @@ def solve(dataset: Dataset, options: Options) -> Solved:
     dataset.report(Progress("intercept"))
     slopes = stacked(solutions)
     softening = float(np.hypot(SOFTENING, max(term.step for term in terms) / 2))
-    [(centre, centred)] = residuals.run([find_centre(slopes, np.zeros(len(slopes)), softening, n, options.tol)])
+    [(centre, centred)] = residuals.run([find_centre(slopes, np.zeros(len(slopes)), softening, n, options["tol"])])
     # Far residuals were clipped around the pilot, which is harmless only while the fit stays near it.
     near = np.abs(slopes).max() < CLIP / 100 or not sample.stretch.any()
     return Solved(
@@ -135,12 +135,12 @@ def descend(
     n_rows: int,
     n: float,
     n_distinct: float,
-    options: Options,
+    options: ModelOptions,
     stages: Stages,
 ) -> tuple[list[Smooth], list[Solution]]:
     """Minimise each term: on samples, on all rows under a wide band, and then on `blocks` or under a narrow one."""
-    starts = climb(sample, n_rows, terms, options.seed, stages)
-    yardsticks = [Yardstick(term, n, options.tol / np.sqrt(len(terms))) for term in terms]
+    starts = climb(sample, n_rows, terms, options["seed"], stages)
+    yardsticks = [Yardstick(term, n, options["tol"] / np.sqrt(len(terms))) for term in terms]
     wide = stages.run(PRICES, residuals, partial(_widely, options, n_distinct, blocks is None), yardsticks, starts)
     if blocks is None:
         return wide, stages.run(PRICES, residuals, partial(_narrowly, options), yardsticks, wide)
@@ -148,12 +148,12 @@ def descend(
 
 
 def _survey(
-    dataset: Dataset, basis: Basis, moments: Moments, n: float, options: Options
+    dataset: Dataset, basis: Basis, moments: Moments, n: float, options: ModelOptions
 ) -> tuple[Residuals, Standard, Floats, float]:
     """Draw the sample and settle the frame. The same pass gives least squares and counts distinct rows."""
     columns = dataset.columns(basis)
     size = max(min(moments.n_rows // 8, _SAMPLE_ROWS), *frame_rows(moments.n_rows, len(basis.mean), dataset.width))
-    draw = partial(Columns.sample, size=size, seed=options.seed) if moments.n_rows > 2 * size else _whole
+    draw = partial(Columns.sample, size=size, seed=options["seed"]) if moments.n_rows > 2 * size else _whole
     counts = [Distinct.of] if dataset.source.origin.groups else []
     drawn, linear, *distinct = columns.totals(draw, partial(least_squares, moments.y_mean), *counts)
     sample = drawn.normalised()
@@ -165,13 +165,13 @@ def _whole(rows: Columns) -> Columns:
     return rows
 
 
-def _is_small(n_rows: int, p: int, terms: list[Term], options: Options) -> bool:
+def _is_small(n_rows: int, p: int, terms: list[Term], options: ModelOptions) -> bool:
     """Whether to finish with the data as one exact block."""
     cells, unknowns = n_rows * max(term.size for term in terms), p * max(term.dim for term in terms)
-    rounded = options.standardize and any(bands.smooths_rounding(term, options.tol) for term in terms)
-    if n_rows > options.block_size or rounded:
+    rounded = options["standardize"] and any(bands.smooths_rounding(term, options["tol"]) for term in terms)
+    if n_rows > options["block_size"] or rounded:
         return False
-    return options.tol < _TIGHT or (cells <= _SMALL_CELLS and unknowns <= 32)
+    return options["tol"] < _TIGHT or (cells <= _SMALL_CELLS and unknowns <= 32)
 
 
 def _require_block_size(rows: int, terms: list[Term]) -> None:
@@ -183,25 +183,27 @@ def _require_block_size(rows: int, terms: list[Term]) -> None:
 
 
 def _widely(
-    options: Options, n_distinct: float, may_finish: bool, yardstick: Yardstick, start: Smooth, watch: Watch
+    options: ModelOptions, n_distinct: float, may_finish: bool, yardstick: Yardstick, start: Smooth, watch: Watch
 ) -> Search[Smooth]:
     """Solve under the band that the standard errors need. On large data that is the final band too."""
-    band, last = bands.for_errors(yardstick.term, n_distinct), bands.final(yardstick, start, options.tol)
+    band, last = bands.for_errors(yardstick.term, n_distinct), bands.final(yardstick, start, options["tol"])
     if may_finish and band.is_close_to(last):
-        return share_prices(yardstick, start, last, options.max_passes, watch)
+        return share_prices(yardstick, start, last, options["max_passes"], watch)
     # The fewer the rows, the more the curvature depends on just where it is taken.
     tol = max(yardstick.tol, min(0.2, n_distinct / 1e5), 0.005)
-    return share_prices(replace(yardstick, tol=tol), start, band, options.max_passes, watch)
+    return share_prices(replace(yardstick, tol=tol), start, band, options["max_passes"], watch)
 
 
-def _narrowly(options: Options, yardstick: Yardstick, wide: Smooth, watch: Watch) -> Search[Solution]:
+def _narrowly(options: ModelOptions, yardstick: Yardstick, wide: Smooth, watch: Watch) -> Search[Solution]:
     """Narrow the band until smoothing moves the slopes by less than `tol`, unless it is that narrow already."""
-    band = bands.final(yardstick, wide, options.tol)
+    band = bands.final(yardstick, wide, options["tol"])
     if wide.tol <= yardstick.tol and wide.band.is_close_to(band):
         watch(wide.solution.certificate.moment_residual)
         return wide.solution
-    return (yield from narrow(yardstick, wide, band, options.max_passes, watch)).solution
+    return (yield from narrow(yardstick, wide, band, options["max_passes"], watch)).solution
 
 
-def _exactly(options: Options, yardstick: Yardstick, wide: Smooth, watch: Watch) -> Search[Solution]:
-    return match_blocks(yardstick, wide.solution, wide.profile()[1], options.block_size, options.max_passes, watch)
+def _exactly(options: ModelOptions, yardstick: Yardstick, wide: Smooth, watch: Watch) -> Search[Solution]:
+    return match_blocks(
+        yardstick, wide.solution, wide.profile()[1], options["block_size"], options["max_passes"], watch
+    )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.options import Options
+from mcqr_dist.options import ModelOptions
 from mcqr_dist.passes.design import Columns
 from mcqr_dist.passes.frame import Frame, FrameSums, Residuals, frame_sums, in_frame, scales_of
 from mcqr_dist.passes.sweeps import Sweeps
@@ -62,10 +62,10 @@ def frame_rows(n_rows: int, p: int, width: int) -> tuple[int, int]:
     return few, max(few, min(n_rows // 150, int(30 * np.sqrt(n_rows)), 2**22 // width))
 
 
-def standardise(drawn: Columns, everything: Sweeps[Columns], n_rows: int, n: float, options: Options) -> Standard:
+def standardise(drawn: Columns, everything: Sweeps[Columns], n_rows: int, n: float, options: ModelOptions) -> Standard:
     """Settle the frame on a sample, then correct it to the solution on all rows, which row order cannot move."""
-    d, p, whiten = len(drawn.y), len(drawn.z), options.standardize
-    sample, larger = (drawn.thinned(size, options.seed) for size in frame_rows(n_rows, p, p + d))
+    d, p, whiten = len(drawn.y), len(drawn.z), options["standardize"]
+    sample, larger = (drawn.thinned(size, options["seed"]) for size in frame_rows(n_rows, p, p + d))
     grain = Grain(*np.transpose([_grain(values, sample) for values in sample.y]))
     # The pilot fits p + 1 rows almost exactly, which must not pass for a small scale or a flat shape.
     level = _LEVEL * min(1.0, max(n - p - 1, 1) / (0.8 * n))
