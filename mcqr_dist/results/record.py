@@ -13,12 +13,12 @@ from msgspec import Meta
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, json_text, plain, write_text
-from mcqr_dist.options import Options
+from mcqr_dist.options import fit_options
 from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, read_saved
 
 FORMAT_VERSION = 1
 
-Setting = str | bool | int | float | list[list[float]] | None
+Setting = str | bool | int | float | list[str | list[float]] | None
 Vector = Annotated[list[float], Meta(min_length=1)]
 
 
@@ -181,6 +181,6 @@ class Record:
         if self.n_rows == 0 or self.errors["degrees_of_freedom"] <= 0:
             yield "it has no rows or no degrees of freedom"
         try:
-            Options.of(self.options | {"tol": self.options.get("tol")})
+            fit_options(self.options | {"tol": self.options.get("tol")})
         except InputError as error:
             yield f"among its options, {str(error).rstrip('.')}"
