@@ -35,7 +35,9 @@ class Labels:
         recode = np.array([-1 if name is None else kept[name] for name in names] + [-1], np.int32)
         return cls(recode[codes], list(kept), ordered)
 
-    def __getitem__(self, rows: slice) -> "Labels":
+    def __getitem__(self, rows: slice | int) -> Any:
+        if isinstance(rows, int):  # hash_labels takes a pair
+            return (self.codes, self.names)[rows]
         return Labels(self.codes[rows], self.names, self.ordered)
 
     def __iter__(self) -> Iterator[Any]:
