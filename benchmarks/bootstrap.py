@@ -10,11 +10,12 @@ from benchmarks.common import header, row, target, timed
 from benchmarks.peers import in_r
 from mcqr_dist.api.fitting import opened
 from mcqr_dist.data.simulation import Design
-from mcqr_dist.inference.sandwich import sandwich
+from mcqr_dist.inference import scores
+from mcqr_dist.inference.sandwich import infer
+from mcqr_dist.model.problem import prepare
 from mcqr_dist.options import fit_options
-from mcqr_dist.passes import scores
 from mcqr_dist.progress import silent
-from mcqr_dist.solver.solve import solve
+from mcqr_dist.solvers.solve import solve
 
 
 def against_a_fit():
@@ -51,8 +52,9 @@ def against_real_multipliers(replicates=4000):
         return real_square(values, *others)._replace(meat=np.outer(total, total))
 
     with opened(data, None, fit_options({}), silent) as dataset, patch.object(scores, "square", perturbed):
-        solved = solve(dataset, fit_options({}))
-        real = np.array([sandwich(solved, fit_options({})).std_error[:, 1:].ravel() for _ in range(replicates)])
+        problem = prepare(dataset, {})
+        solution = solve(problem)
+        real = np.array([infer(problem, solution).std_error[:, 1:].ravel() for _ in range(replicates)])
     ours = np.abs(drawn.draws - drawn.coef).reshape(replicates, -1)
     ratios = np.quantile(ours, 0.95, axis=0) / np.quantile(real, 0.95, axis=0)
     header(f"2,000 rows, {replicates:,} draws of each kind", "least", "most")

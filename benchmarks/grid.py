@@ -14,7 +14,7 @@ import mcqr_dist
 from benchmarks.common import header, row, target, timed
 from benchmarks.peers import PEERS
 from mcqr_dist.data.simulation import Design
-from mcqr_dist.solver.stages import PRICES
+from mcqr_dist.solvers.solve import PRICES
 
 SIZES = (200, 2000, 20_000, 200_000, 2_000_000)
 CASES = [

@@ -16,7 +16,7 @@ import mcqr_dist
 from benchmarks.common import header, measured, row, target, timed
 from mcqr_dist.cluster.records import HOME_VARIABLE
 from mcqr_dist.data.rows import row_ranges
-from mcqr_dist.solver.stages import BLOCKS, PRICES
+from mcqr_dist.solvers.solve import BLOCKS, PRICES
 
 COVARIATES, RESPONSES = 7, 2
 FAR_ROWS, FAR_WORKERS = 10**9, 100

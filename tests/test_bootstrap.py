@@ -7,7 +7,7 @@ import pytest
 
 import mcqr_dist
 from mcqr_dist import InputError
-from mcqr_dist.passes import journal
+from mcqr_dist.execution import journal
 from tests.support import COMMAND, draw, make_table, run, write_store
 
 SMALL = draw(300)[:2]

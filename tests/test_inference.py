@@ -8,8 +8,8 @@ from scipy import stats
 
 import mcqr_dist
 from mcqr_dist import InputError
-from mcqr_dist.passes.design import Columns
-from mcqr_dist.passes.units import Units
+from mcqr_dist.inference.dependence import GroupScores
+from mcqr_dist.model.design import Columns
 from tests.support import apart, draw, make_table, run
 
 TABLE = make_table(600)
@@ -54,7 +54,9 @@ def test_serial_sums_across_partitions_are_newey_and_wests():
     index = np.sort(rng.choice(400, 300, replace=False))
     scores, tiny = rng.normal(size=(2, 300)), np.full(300, 1e-12)
     rows = Columns(np.zeros((1, 300)), np.zeros((1, 300)), tiny, tiny, index, None)
-    parts = [Units.of(scores[:, cut], tiny[None, cut], rows[cut], 12) for cut in np.split(np.arange(300), [5, 9, 150])]
+    parts = [
+        GroupScores.of(scores[:, cut], tiny[None, cut], rows[cut], 12) for cut in np.split(np.arange(300), [5, 9, 150])
+    ]
     bartlett = np.maximum(1 - np.abs(np.subtract.outer(index, index)) / 12, 0)
     np.testing.assert_allclose(
         ((parts[0] + parts[1]) + (parts[2] + parts[3])).squares().meat, scores @ bartlett @ scores.T
@@ -158,7 +160,7 @@ def test_single_precision_products_leave_a_wide_model_as_it_is(monkeypatch):
     x, y, _ = draw(12_000, p=40)
     x[:, 0] = np.arange(len(x)) < 5  # a rare level, whose rows are huge once whitened
     fit = mcqr_dist.fit((x, y))
-    for module in ("passes.frame", "passes.scores", "transport.curvature"):
+    for module in ("model.pilot", "inference.scores", "transport.curvature"):
         monkeypatch.setattr(f"mcqr_dist.{module}.gram_precision", lambda *_: np.float64)
     double = mcqr_dist.fit((x, y))
     assert 0 < np.abs(fit.std_error / double.std_error - 1).max() < 1e-3

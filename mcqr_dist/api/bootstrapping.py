@@ -10,6 +10,7 @@ from mcqr_dist.api.fitting import announced, fit_dataset, opened
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, plain
 from mcqr_dist.inference.bootstrap import Draws, multiplier_draws, refit_draws
+from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.options import (
     BOOTSTRAPS,
     INTERVALS,
@@ -21,7 +22,6 @@ from mcqr_dist.options import (
     require_choice,
     require_count,
 )
-from mcqr_dist.passes.dataset import Dataset
 from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.results.building import describe, saved_options
 from mcqr_dist.results.checkpoints import Checkpoint, differences, identity
@@ -77,7 +77,7 @@ def bootstrap(
         fitted = describe(dataset, model)
         if earlier is not None and earlier.digest != fitted["digest"]:
             raise InputError(f"The fit given as --from was made from other data than {dataset.source.name}.")
-        kind = kind or ("refit" if dataset.moments().n_rows <= REFIT_ROWS else "multiplier")
+        kind = kind or ("refit" if dataset.moments.n_rows <= REFIT_ROWS else "multiplier")
         checkpoint = (
             None if dataset.journal is None else Checkpoint(dataset.journal.folder, identity(fitted, kind, seed), shape)
         )
@@ -85,13 +85,13 @@ def bootstrap(
         if kind == "multiplier" and earlier is not None and earlier.replicates is None:
             base = earlier.with_intervals(model["level"], "normal")
         else:
-            base, solved = fit_dataset(dataset, model)
+            base, problem, solution = fit_dataset(dataset, model)
         draws = {number: finished[number] for number in numbers if number in finished}
         missing = [number for number in numbers if number not in draws]
         if kind == "multiplier":
             draws |= multiplier_draws(base.estimates, base.all_std_errors, base.correlation, seed, missing)
         else:
-            batches = refit_draws(dataset, solved, model, base.errors["inflation"], seed, missing)
+            batches = refit_draws(dataset, problem, solution, base.errors["inflation"], seed, missing)
             for batch in _reported(batches, dataset, len(draws), replicates):
                 if checkpoint is not None:
                     checkpoint.append(batch)

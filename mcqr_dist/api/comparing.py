@@ -10,8 +10,7 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.options import FitOptions, fit_options, require_between
 from mcqr_dist.progress import Listener, silent
 from mcqr_dist.results.comparison import Comparison
-from mcqr_dist.solver.rivals import coordinatewise_cqr, spatial_quantile
-from mcqr_dist.solver.stages import Stages
+from mcqr_dist.solvers.rivals import coordinatewise_cqr, spatial_quantile
 
 
 def compare(
@@ -37,9 +36,8 @@ def compare(
         towards = np.ones(d) if direction is None else np.asarray(direction, float)
         if towards.shape != (d,) or not 0 < np.linalg.norm(towards) < np.inf:
             raise InputError(f"The direction needs {d} numbers, one for each response and not all zero.")
-        fit, solved = fit_dataset(dataset, model)
-        stages = Stages(dataset.report)
-        composite, first = coordinatewise_cqr(solved, model, stages)
-        spatial, second = spatial_quantile(solved, spatial_level * towards / np.linalg.norm(towards), model, stages)
+        fit, problem, _ = fit_dataset(dataset, model)
+        composite, first = coordinatewise_cqr(problem, dataset.report)
+        spatial, second = spatial_quantile(problem, spatial_level * towards / np.linalg.norm(towards), dataset.report)
     rivals = {"coordinatewise_cqr": composite, "spatial_quantile": spatial, "least_squares": fit.least_squares[:, 1:]}
-    return Comparison(announced(fit), {"mcqr": fit.coef, **rivals}, fit.converged and first and second)
+    return Comparison(announced(fit), {"mcqr": fit.coef, **rivals}, fit.converged and first == second == "converged")

@@ -3,20 +3,24 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, Unpack
 
 from mcqr_dist.data.open import open_data
 from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.execution.placement import runner_at
 from mcqr_dist.files import PathLike, checkpoint_folder, guard_output
-from mcqr_dist.inference.sandwich import sandwich
+from mcqr_dist.inference.sandwich import infer
+from mcqr_dist.model.dataset import Dataset
+from mcqr_dist.model.pilot import scales_of
+from mcqr_dist.model.problem import Problem, prepare
+from mcqr_dist.model.standardisation import spans_two_clusters
+from mcqr_dist.model.terms import own_reference
 from mcqr_dist.options import FitOptions, fit_options, has_own_reference
-from mcqr_dist.passes.dataset import Dataset
-from mcqr_dist.passes.terms import own_reference
 from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.results.building import build_fit
 from mcqr_dist.results.fit import Fit
-from mcqr_dist.solver.solve import Solved, solve
+from mcqr_dist.solvers.solve import Solution, solve
 
 
 def fit(
@@ -40,7 +44,7 @@ def fit(
     """
     model = fit_options(options)
     with opened(data, formula, model, progress, out) as dataset:
-        result, _ = fit_dataset(dataset, model)
+        result = fit_dataset(dataset, model)[0]
         if out is not None:
             result.save(out)
     return announced(result)
@@ -64,10 +68,15 @@ def opened(
             dataset.journal.discard()
 
 
-def fit_dataset(dataset: Dataset, options: FitOptions) -> tuple[Fit, Solved]:
-    solved = solve(dataset, options)
+def fit_dataset(dataset: Dataset, options: FitOptions) -> tuple[Fit, Problem, Solution]:
+    problem = prepare(dataset, options)
+    solution = solve(problem, None, dataset.report)
+    if spans_two_clusters(problem.pilot, problem.sample, solution.slopes):
+        first, problem = solution, problem.scaled_by(scales_of(problem.pilot.whitener))
+        solution = solve(problem, None, dataset.report)
+        solution = replace(solution, passes=first.passes + solution.passes, history=first.history + solution.history)
     dataset.report(Progress("standard errors"))
-    return build_fit(dataset, solved, sandwich(solved, options), options), solved
+    return build_fit(dataset, problem, solution, infer(problem, solution), options), problem, solution
 
 
 def announced(result: Fit) -> Fit:

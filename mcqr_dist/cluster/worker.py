@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from mcqr_dist.cluster.settings import CONNECT_SECONDS, DASK, LOOPBACK
 
-_TASKS = "mcqr_dist.passes.dataset"
+_TASKS = "mcqr_dist.inference.bootstrap"
 _LEAVING = threading.Lock()
 
 

@@ -1,25 +1,58 @@
 """Bootstrap draws. Each is a function of the seed and its replicate's number, and of nothing else."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
+from mcqr_dist.execution.partitions import Partitions
+from mcqr_dist.execution.passes import Passes, Query, Search, together
 from mcqr_dist.inference.sandwich import block_inflation
-from mcqr_dist.options import ModelOptions
-from mcqr_dist.passes.dataset import Dataset
-from mcqr_dist.passes.design import Basis
-from mcqr_dist.passes.frame import Frame, Residuals
-from mcqr_dist.passes.reweighting import reweighted
-from mcqr_dist.passes.sweeps import Search, Sweeps, together
-from mcqr_dist.solver.certificate import Yardstick
-from mcqr_dist.solver.intercept import find_centre
-from mcqr_dist.solver.prices import Smooth, share_prices
-from mcqr_dist.solver.solve import Solved, in_data_units
+from mcqr_dist.model.dataset import Dataset
+from mcqr_dist.model.pilot import Residuals
+from mcqr_dist.model.problem import Problem
+from mcqr_dist.randomness import mix, uniform
+from mcqr_dist.solvers.continuation import continuation
+from mcqr_dist.solvers.intercept import find_centre
+from mcqr_dist.solvers.semidual import SmoothedSolution
+from mcqr_dist.solvers.solve import Solution
+from mcqr_dist.solvers.stopping import StoppingRule, worst
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Reweighted:
+    """A query under exponential weights, which are a function of the seed, the replicate and the row's unit."""
+
+    query: Query
+    seed: int
+    replicate: int
+    serial: int | None
+
+    def __call__(self, rows: Residuals) -> object:
+        salt = mix(np.array([self.seed]), self.replicate)
+        units = rows.index if rows.groups is None else rows.groups
+        if self.serial is not None:  # runs of rows, cut at another place in each replicate
+            units = (rows.index + int(salt[0]) % self.serial) // self.serial
+        return self.query(replace(rows, weights=rows.weights * -np.log(uniform(units, salt))))
+
+
+def reweighted(search: Search[R], seed: int, replicate: int, serial: int | None) -> Search[R]:
+    answer = None
+    while True:
+        try:
+            query = search.send(answer)
+        except StopIteration as end:
+            return end.value
+        answer = yield Reweighted(query, seed, replicate, serial)
+
 
 Draws = dict[int, Floats | None]  # by replicate: intercepts and slopes (d, 1 + p), or None if it did not converge
+_Move = tuple[Floats, Floats]  # whitened slopes and centre
 
 _TOL = 0.06  # for each coefficient
 _BATCH = 8
@@ -46,80 +79,66 @@ def multiplier_draws(
 class _Refit:
     """All that a worker needs to solve replicates, warm-started from the fit."""
 
-    yardsticks: list[Yardstick]
-    starts: list[Smooth]
+    rules: list[StoppingRule]
+    starts: list[SmoothedSolution]
     slopes: Floats
     block_inflation: list[float]
     inflation: float
     centre: Floats
     softening: float
-    frame: Frame
-    basis: Basis
     seed: int
-    options: ModelOptions
+    serial: int | None
 
-    def solve(self, numbers: Sequence[int], rows: Sweeps[Residuals] | Residuals) -> Draws:
-        sweeps = rows if isinstance(rows, Sweeps) else Sweeps(rows)
-        searches = [reweighted(self._replicate(), self.seed, number, self.options["serial"]) for number in numbers]
-        return dict(zip(numbers, sweeps.run(searches), strict=True))
+    def solve(self, numbers: Sequence[int], rows: Residuals | Partitions[Residuals]) -> dict[int, _Move | None]:
+        searches = [reweighted(self._replicate(), self.seed, number, self.serial) for number in numbers]
+        return dict(zip(numbers, Passes(rows).run(searches), strict=True))
 
-    def _replicate(self) -> Search[Floats | None]:
+    def _replicate(self) -> Search[_Move | None]:
         ends = yield from together(
-            [
-                share_prices(yardstick, start, start.band, self.options["max_passes"], _unwatched)
-                for yardstick, start in zip(self.yardsticks, self.starts, strict=True)
-            ]
+            [continuation(rule, start, start.smoothing) for rule, start in zip(self.rules, self.starts, strict=True)]
         )
         moves = zip(ends, self.starts, self.block_inflation, strict=True)
         slopes = self.slopes + np.vstack(
             [(end.solution.slopes - start.solution.slopes) * by for end, start, by in moves]
         )
-        n, tol = self.yardsticks[0].n, _TOL * np.sqrt(len(slopes))
+        n, tol = self.rules[0].n, _TOL * np.sqrt(len(slopes))
         centre, centred = yield from find_centre(slopes, self.centre, self.softening, n, tol)
-        converged = centred and all(end.solution.converged for end in ends)
         slopes, centre = (at + self.inflation * (to - at) for at, to in ((self.slopes, slopes), (self.centre, centre)))
-        return in_data_units(self.frame, self.basis, slopes, centre) if converged else None
+        return (slopes, centre) if worst(centred, *(end.solution.status for end in ends)) == "converged" else None
 
 
 def refit_draws(
-    dataset: Dataset, solved: Solved, options: ModelOptions, inflation: float, seed: int, numbers: Sequence[int]
+    dataset: Dataset, problem: Problem, solution: Solution, inflation: float, seed: int, numbers: Sequence[int]
 ) -> Iterator[Draws]:
     """Solve the replicates again under exponential weights, and yield them as they finish.
 
     They scatter as the fitted rows' scores do, which the fit has shrunk, so their moves get the same `inflation`.
     """
-    p = solved.slopes.shape[1]
+    p, max_passes = solution.slopes.shape[1], problem.options["max_passes"]
     searches = [
-        _base(Yardstick(term, solved.n_distinct, _TOL), wide, options)
-        for term, wide in zip(solved.terms, solved.wide, strict=True)
+        _base(StoppingRule(term, problem.n_distinct, _TOL, max_passes), wide)
+        for term, wide in zip(problem.terms, solution.wide, strict=True)
     ]
     refit = _Refit(
-        [Yardstick(term, solved.n, _TOL * np.sqrt(term.dim * p)) for term in solved.terms],
-        solved.residuals.run(searches),
-        solved.slopes,
-        block_inflation(solved, options),
+        [StoppingRule(term, problem.n_effective, _TOL * np.sqrt(term.dim * p), max_passes) for term in problem.terms],
+        problem.rows.run(searches),
+        solution.slopes,
+        block_inflation(problem, solution),
         inflation,
-        solved.centre,
-        solved.softening,
-        solved.standard.frame,
-        solved.basis,
+        solution.centre,
+        problem.softening,
         seed,
-        ModelOptions(serial=options["serial"], max_passes=options["max_passes"]),
+        problem.options["serial"],
     )
-    size = int(np.clip(_BATCH_BYTES // (4 * sum(smooth.hessian.nbytes for smooth in solved.wide)), 1, _BATCH))
-    batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
-    if dataset.is_small:
-        yield from dataset.spread(solved.residuals, [partial(refit.solve, batch) for batch in batches])
-    else:
-        yield from (refit.solve(batch, Sweeps(solved.residuals.rows)) for batch in batches)
+    size = int(np.clip(_BATCH_BYTES // (4 * sum(smooth.hessian.nbytes for smooth in solution.wide)), 1, _BATCH))
+    jobs = [partial(refit.solve, numbers[start : start + size]) for start in range(0, len(numbers), size)]
+    rows = problem.rows.rows
+    for moves in dataset.spread(rows, jobs) if dataset.is_small else (job(rows) for job in jobs):
+        yield {number: move and problem.in_data_units(*move) for number, move in moves.items()}
 
 
-def _base(yardstick: Yardstick, wide: Smooth, options: ModelOptions) -> Search[Smooth]:
+def _base(rule: StoppingRule, wide: SmoothedSolution) -> Search[SmoothedSolution]:
     """The point that moves are measured from. Under a narrower band than this, replicates would scatter too little."""
     if wide.tol <= _TOL:
         return wide
-    return (yield from share_prices(yardstick, wide, wide.band, options["max_passes"], _unwatched))
-
-
-def _unwatched(moment: float) -> None:
-    pass
+    return (yield from continuation(rule, wide, wide.smoothing))

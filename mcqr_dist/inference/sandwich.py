@@ -6,13 +6,12 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import ModelOptions
-from mcqr_dist.passes.location import LocationQuery
-from mcqr_dist.passes.prices import PriceQuery
-from mcqr_dist.passes.scores import Largest, ScoreQuery, ScoreSums
-from mcqr_dist.passes.units import row_inflation
-from mcqr_dist.solver.newton import solve
-from mcqr_dist.solver.solve import Solved
+from mcqr_dist.inference.dependence import row_inflation
+from mcqr_dist.inference.scores import Largest, ScoreQuery
+from mcqr_dist.model.problem import Problem
+from mcqr_dist.solvers.intercept import LocationQuery
+from mcqr_dist.solvers.newton import solve_positive
+from mcqr_dist.solvers.solve import Solution
 
 
 class Sandwich(NamedTuple):
@@ -26,40 +25,35 @@ class Sandwich(NamedTuple):
     inflation: float  # what a typical unit's score was multiplied by, for the fit's lean towards it
 
 
-def sandwich(solved: Solved, options: ModelOptions) -> Sandwich:
-    d, p = solved.slopes.shape
-    pulls, curvatures = zip(*(smooth.profile() for smooth in solved.wide), strict=True)
-    prices = [
-        PriceQuery(term, smooth.solution.slopes, smooth.solution.prices, smooth.band)
-        for term, smooth in zip(solved.terms, solved.wide, strict=True)
-    ]
-    location = LocationQuery(solved.slopes, solved.centre, solved.softening)
-    bandwidth = 0.7 * solved.n_distinct ** (-1 / 3)
-    sums: ScoreSums = solved.residuals.totals(ScoreQuery(prices, list(pulls), location, bandwidth, options["serial"]))[
-        0
-    ]
+def infer(problem: Problem, solution: Solution) -> Sandwich:
+    d, p = solution.slopes.shape
+    pulls, curvatures = zip(*(smooth.schur_complement() for smooth in solution.wide), strict=True)
+    prices = [smooth.query(term) for term, smooth in zip(problem.terms, solution.wide, strict=True)]
+    location = LocationQuery(solution.slopes, solution.centre, problem.softening)
+    bandwidth = 0.7 * problem.n_distinct ** (-1 / 3)
+    sums = problem.rows.total(ScoreQuery(prices, list(pulls), location, bandwidth, problem.options["serial"]))
     meat, blind, count, leverage = sums.squares if sums.units is None else sums.units.squares()  # type: ignore[misc]
     meat[: d * p, : d * p] += np.kron(np.eye(d), blind)
 
     # From scores to moves of the slopes, from those and the signs to moves of the centre, then to the data's units.
     moves = np.zeros((d, 1 + p, d * p + d))
-    for term, curvature, inflation in zip(solved.terms, curvatures, block_inflation(solved, options), strict=True):
-        inverse = solve(curvature, np.eye(len(curvature))) * inflation
+    for term, curvature, inflation in zip(problem.terms, curvatures, block_inflation(problem, solution), strict=True):
+        inverse = solve_positive(curvature, np.eye(len(curvature))) * inflation
         moves[term.columns, 1:, term.columns.start * p : term.columns.stop * p] = inverse.reshape(term.dim, p, -1)
     drag = sums.location_curvature[:, :, 1:].reshape(d, d * p) @ moves[:, 1:].reshape(d * p, -1)
-    moves[:, 0] = solve(sums.location_curvature[:, :, 0], np.eye(d, d * p + d, d * p) - drag)
-    moves[:, 1:] = solved.basis.whitener.T @ moves[:, 1:]
-    moves[:, 0] -= solved.basis.mean @ moves[:, 1:]
-    influence = np.tensordot(solved.standard.frame.colour(), moves, 1).reshape(d * (1 + p), -1)
+    moves[:, 0] = solve_positive(sums.location_curvature[:, :, 0], np.eye(d, d * p + d, d * p) - drag)
+    moves[:, 1:] = problem.basis.whitener.T @ moves[:, 1:]
+    moves[:, 0] -= problem.basis.mean @ moves[:, 1:]
+    influence = np.tensordot(problem.pilot.colour(), moves, 1).reshape(d * (1 + p), -1)
     units = np.abs(influence).max(axis=1)
     influence /= units[:, None]
     covariance = influence @ meat @ influence.T
     spread = np.sqrt(np.diag(covariance))
 
-    freedom, n_groups = max(solved.n - p - 1, 1.0), None
-    shape_noise = _shape_noise(solved, curvatures, freedom)
-    if options["serial"] is not None:
-        freedom = min(freedom, 1.5 * solved.moments.n_rows / options["serial"])
+    freedom, n_groups = max(problem.n_effective - p - 1, 1.0), None
+    shape_noise = _shape_noise(problem, solution, curvatures, freedom)
+    if problem.options["serial"] is not None:
+        freedom = min(freedom, 1.5 * problem.moments.n_rows / problem.options["serial"])
     elif sums.units is not None:
         if (n_groups := int(count)) < 2:
             raise InputError("All rows are in one group, and standard errors need at least two groups.")
@@ -67,8 +61,10 @@ def sandwich(solved: Solved, options: ModelOptions) -> Sandwich:
     correlation = (covariance + covariance.T) / 2 / np.outer(spread, spread)
     serial = _serial_correlation(sums.neighbours)
     # In an exact fit, what is left is floating-point error, which does not average out.
-    reach = np.linalg.norm(np.column_stack([solved.basis.whitener @ solved.basis.mean, solved.basis.whitener]), axis=0)
-    rounding = np.outer(solved.standard.grain.spread, reach + np.eye(1, 1 + p)[0]) * 1e-13
+    reach = np.linalg.norm(
+        np.column_stack([problem.basis.whitener @ problem.basis.mean, problem.basis.whitener]), axis=0
+    )
+    rounding = np.outer(problem.standardisation.resolution.spread, reach + np.eye(1, 1 + p)[0]) * 1e-13
     return Sandwich(
         np.hypot((spread * units).reshape(d, 1 + p), rounding),
         correlation,
@@ -81,29 +77,29 @@ def sandwich(solved: Solved, options: ModelOptions) -> Sandwich:
     )
 
 
-def block_inflation(solved: Solved, options: ModelOptions) -> list[float]:
+def block_inflation(problem: Problem, solution: Solution) -> list[float]:
     """How much noisier the sum of block losses is than the full-sample loss whose scores are used.
 
     A block ranks its rows less well, which lowers its loss by the same factor, and dither adds its variance.
     """
-    if options["method"] != "blocks":
-        return [1.0] * len(solved.terms)
+    if problem.options["method"] != "blocks":
+        return [1.0] * len(problem.terms)
     return [
         float(np.clip(smooth.solution.loss / max(exact.loss, 1e-300), 1, 1.25) * np.sqrt(1 + term.step**2 / 12))
-        for term, smooth, exact in zip(solved.terms, solved.wide, solved.solutions, strict=True)
+        for term, smooth, exact in zip(problem.terms, solution.wide, solution.terms, strict=True)
     ]
 
 
-def _shape_noise(solved: Solved, curvatures: tuple[Floats, ...], row_freedom: float) -> float:
+def _shape_noise(problem: Problem, solution: Solution, curvatures: tuple[Floats, ...], row_freedom: float) -> float:
     """How much noisier the covariance's entries are than those of a sample covariance of Gaussian scores.
 
     Scores are products, with heavier tails. And the curvature, which enters twice, rests on the rows in the band alone.
     """
-    d, noise = len(solved.slopes), 0.0
-    for term, smooth, curvature in zip(solved.terms, solved.wide, curvatures, strict=True):
+    d, noise = len(solution.slopes), 0.0
+    for term, smooth, curvature in zip(problem.terms, solution.wide, curvatures, strict=True):
         size = len(curvature)
         mean = np.trace(smooth.hessian[:size, :size]) / size
-        variance = max(smooth.squares * solved.n - term.dim * mean**2, 0.0) / solved.n_distinct
+        variance = max(smooth.squares * problem.n_effective - term.dim * mean**2, 0.0) / problem.n_distinct
         noise += variance / (d * np.trace(curvature) / size) ** 2
     return float(0.5 / row_freedom + 4 * noise)
 

@@ -10,22 +10,21 @@ import numpy as np
 
 from mcqr_dist.files import plain
 from mcqr_dist.inference.intervals import normal_interval
+from mcqr_dist.inference.regions import Region
 from mcqr_dist.inference.sandwich import Sandwich
+from mcqr_dist.model.dataset import Dataset
+from mcqr_dist.model.problem import Problem
 from mcqr_dist.options import FitOptions, WhereOptions, column_list, declared, has_own_reference
-from mcqr_dist.passes.dataset import Dataset
-from mcqr_dist.passes.regions import Region
 from mcqr_dist.results.fit import Fit
 from mcqr_dist.results.uncertainty import uncertainty_fields
-from mcqr_dist.solver.solve import Solved
-from mcqr_dist.solver.stages import BLOCKS, PRICES
+from mcqr_dist.solvers.solve import Solution
 
 
-def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: FitOptions) -> Fit:
-    source, origin, moments = dataset.source, dataset.source.origin, solved.moments
-    estimates = solved.estimates
-    linear = solved.least_squares @ solved.basis.whitener
-    certificates = np.array([solution.certificate for solution in solved.solutions])
-    losses, gaps = _in_loss_units(solved, options)
+def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sandwich, options: FitOptions) -> Fit:
+    source, origin, moments = dataset.source, dataset.source.origin, problem.moments
+    estimates = problem.in_data_units(solution.slopes, solution.centre)
+    certificates = np.array([term.certificate for term in solution.terms])
+    losses, gaps = _in_loss_units(problem, solution, options)
     dependence = "independent rows"
     if errors.n_groups is not None:
         dependence = f"{errors.n_groups:,} independent groups"
@@ -44,16 +43,16 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: FitOp
         n_rows=moments.n_rows,
         n_dropped=moments.n_dropped,
         dropped=replace(origin, reasons=moments.reasons).to_dict()["dropped"],
-        converged=solved.converged,
-        passes=solved.stages.passes[PRICES] + solved.stages.passes[BLOCKS],
+        converged=solution.status == "converged",
+        passes=solution.passes,
         loss=losses,
         certificate={
             "moment_residual": float(np.linalg.norm(certificates[:, 0])),
             "marginal_residual": float(certificates[:, 1].max()),
             "duality_gap": gaps,
         },
-        stage=solved.stage,
-        notes=_notes(dataset, solved, errors, options),
+        stage="prices" if problem.blocks is None else "blocks",
+        notes=_notes(dataset, problem, solution, errors, options),
         correlation=errors.correlation,
         errors={
             "method": "sandwich",
@@ -65,10 +64,10 @@ def build_fit(dataset: Dataset, solved: Solved, errors: Sandwich, options: FitOp
             "inflation": errors.inflation,
             "interval": "normal",
         },
-        least_squares=np.column_stack([moments.y_mean - linear @ moments.x_mean, linear]),
-        transport=plain(_region(solved).to_dict()),
-        design=plain({"mean": solved.basis.mean, "whitener": solved.basis.whitener}),
-        history=[{"stage": step.stage, "moment_residual": step.moment} for step in solved.stages.history],
+        least_squares=problem.least_squares,
+        transport=plain(_region(problem, solution).to_dict()),
+        design=plain({"mean": problem.basis.mean, "whitener": problem.basis.whitener}),
+        history=[{"stage": step.stage, "moment_residual": step.moment} for step in solution.history],
         **describe(dataset, options),
         versions=dict(_versions()),
     )
@@ -80,33 +79,33 @@ def describe(dataset: Dataset, options: FitOptions) -> dict[str, Any]:
     return {
         "options": plain(saved_options(options) | {"weights": origin.weights, "groups": origin.groups}),
         "encoding": origin.encoding,
-        "digest": f"{dataset.moments().digest:016x}",
+        "digest": f"{dataset.moments.digest:016x}",
     }
 
 
-def _in_loss_units(solved: Solved, options: FitOptions) -> tuple[float, float]:
+def _in_loss_units(problem: Problem, solution: Solution, options: FitOptions) -> tuple[float, float]:
     """The loss and its gap for the reference as given; without standardising, in the responses' own units too."""
-    unit = 1.0 if options["standardize"] else 1 / solved.standard.frame.whitener[0, 0]
+    unit = 1.0 if options["standardize"] else 1 / problem.pilot.whitener[0, 0]
     loss = gap = 0.0
-    for term, solution in zip(solved.terms, solved.solutions, strict=True):
-        loss += unit * term.scale * solution.loss
-        gap += unit * term.scale * solution.certificate.duality_gap
+    for term, end in zip(problem.terms, solution.terms, strict=True):
+        loss += unit * term.scale * end.loss
+        gap += unit * term.scale * end.certificate.duality_gap
         if not options["standardize"]:  # a reference that is not centred also sees the mean residual
-            loss += np.sum(term.offset * solved.moments.y_mean[term.columns])
+            loss += np.sum(term.offset * problem.moments.y_mean[term.columns])
     return float(loss), float(gap)
 
 
-def _region(solved: Solved) -> Region:
+def _region(problem: Problem, solution: Solution) -> Region:
     """Calibrate on the sample's residuals, enlarged to what they would be had each row been left out."""
-    sample = solved.sample
-    white = (sample.y - solved.centre[:, None] - solved.slopes @ sample.z) * (
-        1 + np.minimum((1 + sample.squares) / solved.n, 1)
+    sample = problem.sample
+    white = (sample.y - solution.centre[:, None] - solution.slopes @ sample.z) * (
+        1 + np.minimum((1 + sample.squares) / problem.n_effective, 1)
     )
     terms = [
-        (term.points, solution.prices - term.points @ solved.centre[term.columns])
-        for term, solution in zip(solved.terms, solved.solutions, strict=True)
+        (term.points, end.prices - term.points @ solution.centre[term.columns])
+        for term, end in zip(problem.terms, solution.terms, strict=True)
     ]
-    return Region.fit(solved.standard.frame.whitener, white, sample.weights, terms)
+    return Region.fit(problem.pilot.whitener, white, sample.weights, terms)
 
 
 def saved_options(options: FitOptions) -> dict[str, Any]:
@@ -128,24 +127,24 @@ def _versions() -> dict[str, str]:
     return {name: version(name) for name in ("mcqr-dist", "numpy", "scipy", "numba", "pot")}
 
 
-def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: FitOptions) -> list[str]:
+def _notes(dataset: Dataset, problem: Problem, solution: Solution, errors: Sandwich, options: FitOptions) -> list[str]:
     notes = list(dataset.source.origin.notes)
-    if not solved.converged:
+    if solution.status != "converged":
         notes.append("The fit did not converge, so do not rely on it. Raise --max-passes or --tol.")
-    grain = solved.standard.grain
-    for name, atom, step in zip(dataset.source.responses, grain.atom, grain.step, strict=True):
+    resolution = problem.standardisation.resolution
+    for name, atom, step in zip(dataset.source.responses, resolution.atom, resolution.step, strict=True):
         if atom > (0.5 if step == 0 else 0.65):
             notes.append(
                 f"About {atom:.0%} of {name} is one value. Like a median's, its slopes may stay near zero "
                 "whatever the other rows do."
             )
-    for name, (value, share) in zip(dataset.source.responses, solved.standard.codes, strict=True):
+    for name, (value, share) in zip(dataset.source.responses, problem.standardisation.codes, strict=True):
         if share > 0.01:
             notes.append(
                 f"About {share:.0%} of {name} is {value:.12g}, far from the fit, which pulls the slopes towards zero. "
                 "If it stands for a missing value, blank it out."
             )
-    typical = (1 + len(dataset.source.covariates)) / solved.n
+    typical = (1 + len(dataset.source.covariates)) / problem.n_effective
     if typical > 0.25:
         notes.append("There are fewer than four rows for each term, so the intervals are only rough.")
     elif errors.leverage.value > min(0.99, max(0.1, 10 * typical)):
@@ -157,13 +156,13 @@ def _notes(dataset: Dataset, solved: Solved, errors: Sandwich, options: FitOptio
         errors.serial_correlation > 0.03
         and options["serial"] is None
         and errors.n_groups is None
-        and not solved.standard.noiseless
+        and not problem.standardisation.noiseless
     ):
         notes.append(
             f"The scores of neighbouring rows are correlated (up to {errors.serial_correlation:.2f}), so the standard "
             "errors are probably too small. If rows are dependent, use --groups or --serial."
         )
-    if errors.degrees_of_freedom < min(20, solved.n / 10) and (errors.n_groups or options["serial"]):
+    if errors.degrees_of_freedom < min(20, problem.n_effective / 10) and (errors.n_groups or options["serial"]):
         notes.append(
             f"The standard errors rest on only {errors.degrees_of_freedom + 1:.0f} independent runs or groups of rows."
         )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.passes.regions import Region
+from mcqr_dist.inference.regions import Region
 
 _GRID = 160
 

@@ -8,10 +8,10 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
-from mcqr_dist.passes.applying import Application, Applied
-from mcqr_dist.passes.design import centred
-from mcqr_dist.passes.frame import scales_of
+from mcqr_dist.model.design import centred
+from mcqr_dist.model.pilot import scales_of
 from mcqr_dist.randomness import uniform
+from mcqr_dist.results.applying import Application, Applied
 from mcqr_dist.results.record import Record
 
 LEVELS = (0.5, 0.9, 0.99)

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from mcqr_dist.passes.applying import Application, Applied
-    from mcqr_dist.passes.regions import Region
+    from mcqr_dist.inference.regions import Region
+    from mcqr_dist.results.applying import Application, Applied
 
 MAX_OUTLIERS = 100_000
 
@@ -110,12 +110,12 @@ class Fit(Record):
 
     @cached_property
     def _region(self) -> "Region":
-        from mcqr_dist.passes.regions import Region
+        from mcqr_dist.inference.regions import Region
 
         return Region.from_dict(dict(self.transport), len(self.responses))
 
     def _apply(self, data: Any, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
-        from mcqr_dist.passes.applying import Application, Model
+        from mcqr_dist.results.applying import Application, Model
 
         require_known(ReadOptions, reading, "The reading")
         model = Model(self.covariates, self.responses, cast(Any, self.encoding))

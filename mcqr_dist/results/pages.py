@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mcqr_dist.passes.regions import Region
+from mcqr_dist.inference.regions import Region
 from mcqr_dist.results import tables
 from mcqr_dist.results.diagnostics import LEVELS, Survey
 from mcqr_dist.results.record import Record

@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from mcqr_dist.passes.regions import Region
+from mcqr_dist.inference.regions import Region
 from mcqr_dist.results.contours import contour
 from mcqr_dist.results.diagnostics import Survey
 from mcqr_dist.results.record import Record

@@ -1,70 +1,84 @@
 """Damped Newton steps on a convex function that is known only through passes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import SolverError
-from mcqr_dist.passes.sweeps import Search
+from mcqr_dist.execution.passes import Search
+from mcqr_dist.solvers.stopping import Status
 
-_MAX_TRIES = 40
+S = TypeVar("S")
+
+# Levenberg-Marquardt damping, judged by the ratio of the actual fall to the predicted one (Nocedal and Wright,
+# Numerical Optimization, algorithm 4.1). These change the number of passes and never the solution.
+_FIRST_DAMPING, _LEAST_DAMPING, _RESTART_DAMPING = 0.01, 1e-9, 1e-3
+_GOOD_RATIO, _RELAXING = 0.7, 5
+_POOR_RATIO, _TIGHTENING = 0.3, 2
+_WOLFE_SLOPE = 0.9  # the usual curvature condition for Newton steps (the same book, section 3.1)
+_WOLFE_TRIES = 8  # after these, any fall will do
+_MAX_TRIES = 40  # halving this often leaves a step of 1e-12
+_ROUNDING = 1e-11  # relative error in a value that is summed over many rows
+_EARLY_BEND = 0.3  # a bend this early in a step is taken for a kink
 
 
-class Local(NamedTuple):
+@dataclass(frozen=True)
+class Evaluation(Generic[S]):
     """The function near one point."""
 
     point: Floats
     value: float
     gradient: Floats
     hessian: Floats
-    sums: Any  # the pass that these came from
+    sums: S  # the pass that these came from
 
 
 def minimise(
-    look: Callable[[Floats], Search[Local]],
+    evaluate: Callable[[Floats], Search[Evaluation[S]]],
     start: Floats,
     metric: Floats,
-    done: Callable[[Local], bool],
+    done: Callable[[Evaluation[S]], bool],
     max_passes: int,
-) -> Search[tuple[Local, bool]]:
-    """Step from `start` until `done`. Returns the last point and whether it got there.
+) -> Search[tuple[Evaluation[S], Status]]:
+    """Step from `start` until `done`. Returns the last point and why it is the last.
 
     The function is piecewise quadratic, so its Hessian is often singular or about to change. Each step
     adds to it a multiple of the positive definite `metric`, large when the last prediction was poor.
     """
-    here = yield from look(start)
-    passes, damping = 1, 0.01
+    here = yield from evaluate(start)
+    passes, damping = 1, _FIRST_DAMPING
     while not done(here):
-        step = -solve(here.hessian + damping * metric, here.gradient)
-        slope, bend = float(here.gradient @ step), float(step @ here.hessian @ step)
+        step = -solve_positive(here.hessian + damping * metric, here.gradient)
+        slope, curvature = float(here.gradient @ step), float(step @ here.hessian @ step)
         low = high = _Probe(0.0, 0.0, slope)
         length = 1.0
         for tries in count(1):
-            if passes >= max_passes or tries > _MAX_TRIES:
-                return here, False
-            there = yield from look(here.point + length * step)
+            if passes >= max_passes:
+                return here, "out of passes"
+            if tries > _MAX_TRIES:
+                return here, "stalled"
+            there = yield from evaluate(here.point + length * step)
             passes += 1
             probe = _Probe(length, there.value - here.value, float(there.gradient @ step))
-            if -length * slope < 1e-11 * (1 + abs(here.value)):  # the values differ by little more than rounding
+            if -length * slope < _ROUNDING * (1 + abs(here.value)):  # the slopes then say more than the values
                 probe = probe._replace(rise=length * (slope + probe.slope) / 2)
             # A shortened step goes on until it feels what stopped the full one, so that the next Hessian holds it.
-            if probe.rise < 0 and (tries == 1 or probe.slope > 0.9 * slope or tries > 8):
+            if probe.rise < 0 and (tries == 1 or probe.slope > _WOLFE_SLOPE * slope or tries > _WOLFE_TRIES):
                 break
             low, high = (probe, high) if probe.rise < 0 else (low, probe)
             length = _between(low, high)
-        quality = -probe.rise / -(length * slope + length**2 * bend / 2)
-        if length < 1:
-            damping = max(damping, 1e-3) * 2 / length
-        elif quality > 0.7:
-            damping = max(damping / 5, 1e-9)
-        elif quality < 0.3:
-            damping = max(damping, 1e-3) * 2
+        ratio = -probe.rise / -(length * slope + length**2 * curvature / 2)
+        if length < 1 or ratio < _POOR_RATIO:
+            damping = max(damping, _RESTART_DAMPING) * _TIGHTENING / length
+        elif ratio > _GOOD_RATIO:
+            damping = max(damping / _RELAXING, _LEAST_DAMPING)
         here = there
-    return here, True
+    return here, "converged"
 
 
 class _Probe(NamedTuple):
@@ -80,13 +94,13 @@ def _between(low: _Probe, high: _Probe) -> float:
         return low.length + width / 2
     corner = (high.slope - (high.rise - low.rise) / width) / turn  # where the two tangents meet, from 0 to 1
     straight = max(0.0, 2 * corner - 1)
-    guess = corner if corner < 0.3 else straight - (1 - straight) * low.slope / turn
+    guess = corner if corner < _EARLY_BEND else straight - (1 - straight) * low.slope / turn
     if low.length > 0:  # a step short of the bend has shown that the function does run straight
         guess = max(guess, corner / 2)
     return low.length + width * float(np.clip(guess, 1e-3, 0.999))
 
 
-def solve(matrix: Floats, right: Floats) -> Floats:
+def solve_positive(matrix: Floats, right: Floats) -> Floats:
     """Solve with a positive semidefinite matrix, adding the least ridge that rounding calls for."""
     ridged = matrix
     for ridge in (1e-12, 1e-9, 1e-6, 0.0):

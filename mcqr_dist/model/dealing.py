@@ -7,8 +7,8 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.partitions import Partitions
-from mcqr_dist.passes.design import Columns
-from mcqr_dist.passes.frame import Frame, Residuals, in_frame
+from mcqr_dist.model.design import Columns
+from mcqr_dist.model.pilot import PilotFit, Residuals, residuals_under
 from mcqr_dist.randomness import mix, uniform
 
 
@@ -22,7 +22,7 @@ class _Range:
 
 
 def deal(
-    columns: Partitions[Columns], frame: Frame, steps: Floats, count: int, seed: int, on_disk: bool
+    columns: Partitions[Columns], pilot: PilotFit, steps: Floats, count: int, seed: int, on_disk: bool
 ) -> Partitions[Residuals | None]:
     """Shuffle the rows into `count` partitions in random order. Column a of `steps` dithers response a.
 
@@ -32,7 +32,7 @@ def deal(
     span = columns.total(_range)
     together = columns.map(partial(_key_by_content, span, seed)).shuffled(partial(_cut, count), count, on_disk)
     apart = together.map(_number_copies).shuffled(partial(_cut, count), count, on_disk)
-    return apart.map(partial(_finish, frame, steps))
+    return apart.map(partial(_finish, pilot, steps))
 
 
 def _range(rows: Columns) -> _Range:
@@ -63,9 +63,9 @@ def _cut(count: int, rows: Columns | None) -> list[tuple[int, Columns]]:
     return [(target, rows[run]) for target, run in enumerate(runs) if len(run)]
 
 
-def _finish(frame: Frame, steps: Floats, rows: Columns | None) -> Residuals | None:
+def _finish(pilot: PilotFit, steps: Floats, rows: Columns | None) -> Residuals | None:
     if rows is None:
         return None
-    residuals = in_frame(frame, rows[np.argsort(rows.index)])
+    residuals = residuals_under(pilot, rows[np.argsort(rows.index)])
     dither = steps @ np.array([uniform(residuals.index, a) - 0.5 for a in range(len(steps))])
     return replace(residuals, y=residuals.y + dither)

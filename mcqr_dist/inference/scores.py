@@ -5,20 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.execution.passes import slabs
+from mcqr_dist.inference.dependence import GroupScores, Squares, row_inflation, square
 from mcqr_dist.kernels import kernel
-from mcqr_dist.passes.design import Columns
-from mcqr_dist.passes.frame import Residuals
-from mcqr_dist.passes.location import LocationQuery
-from mcqr_dist.passes.prices import PriceQuery, slabs
-from mcqr_dist.passes.units import Squares, Units, row_inflation, square
+from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.products import gram_precision, inner
-from mcqr_dist.randomness import mix
+from mcqr_dist.solvers.intercept import LocationQuery
+from mcqr_dist.solvers.semidual import PriceQuery
 from mcqr_dist.transport.sums import fill_scores
 
 _NEIGHBOURS = 512  # rows of each slab that are checked for correlation with the next row
-_SKETCH = 4096
 
 
 @dataclass(frozen=True, order=True)
@@ -32,7 +30,7 @@ class Largest:
 
 class ScoreSums(NamedTuple):
     squares: Squares | None  # for independent rows
-    units: Units | None  # for dependent ones
+    units: GroupScores | None  # for dependent ones
     location_curvature: Floats  # (d, d, 1 + p): the spatial median's Hessian times (1, z)
     neighbours: Floats  # (3, scores): sums of s_i·s_i+1, of its square and of s_i²
     leverage: Largest
@@ -80,7 +78,11 @@ class ScoreQuery:
         if independent:
             return ScoreSums(square(scores, leverage, rows.z, rows.weights**2), None, curvature, neighbours, largest)
         return ScoreSums(
-            None, Units.of(scores, np.vstack(matched) * weights, rows, self.serial), curvature, neighbours, largest
+            None,
+            GroupScores.of(scores, np.vstack(matched) * weights, rows, self.serial),
+            curvature,
+            neighbours,
+            largest,
         )
 
 
@@ -95,24 +97,3 @@ def _bend(signs: Floats, stiffness: Floats, a: int, out: Floats) -> Floats:
             total += value
         totals[b] = total
     return totals
-
-
-@dataclass(frozen=True)
-class Distinct:
-    """Counts different rows from their smallest hashes: exactly up to 4,096, and to 2% beyond."""
-
-    smallest: Integers
-
-    @classmethod
-    def of(cls, rows: Columns) -> "Distinct":
-        marks = np.floor(rows.marks() * 2**24 + 0.37).astype(np.int64)
-        salts = [] if rows.groups is None else [rows.groups]
-        return cls(np.unique(mix(marks, *rows.y.view(np.uint64), *salts))[:_SKETCH])
-
-    def __add__(self, other: "Distinct") -> "Distinct":
-        return Distinct(np.union1d(self.smallest, other.smallest)[:_SKETCH])
-
-    def count(self) -> float:
-        return (
-            len(self.smallest) if len(self.smallest) < _SKETCH else (_SKETCH - 1) * 2.0**64 / float(self.smallest[-1])
-        )

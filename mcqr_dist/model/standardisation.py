@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats
+from mcqr_dist.execution.passes import Passes
+from mcqr_dist.model.design import Columns
+from mcqr_dist.model.pilot import PilotFit, PilotSums, Residuals, pilot_sums, residuals_under, scales_of
+from mcqr_dist.model.terms import COARSE_STEP
 from mcqr_dist.options import ModelOptions
-from mcqr_dist.passes.design import Columns
-from mcqr_dist.passes.frame import Frame, FrameSums, Residuals, frame_sums, in_frame, scales_of
-from mcqr_dist.passes.sweeps import Sweeps
-from mcqr_dist.passes.terms import COARSE_STEP
 
 _LEVEL = 0.6  # puts the median norm near √d, and holds while fewer than this share of the rows are far
 _MAX_STEPS = 150
 _MAX_CORRECTIONS = 6
 
 
-class Grain(NamedTuple):
+class Resolution(NamedTuple):
     """What each response's own values say about its scale."""
 
     median: Floats
@@ -37,15 +37,15 @@ class Grain(NamedTuple):
         return np.where(self.atom > 0.25, 1e-3, 1e-9) * self.spread + 1e-13 * np.abs(self.median)
 
 
-class Standard(NamedTuple):
-    frame: Frame
-    grain: Grain
+class Standardisation(NamedTuple):
+    pilot: PilotFit
+    resolution: Resolution
     codes: list[tuple[float, float]]  # each response's most common far value, and its share of the rows
     separate: bool = False  # some response is coarse or has no noise, so it must not be mixed with the others
 
     @property
     def noiseless(self) -> bool:
-        return bool(np.any(np.abs(self.frame.whitener) * self.grain.tiny_scale > 0.02))
+        return bool(np.any(np.abs(self.pilot.whitener) * self.resolution.tiny_scale > 0.02))
 
     @property
     def steps(self) -> Floats:
@@ -53,56 +53,62 @@ class Standard(NamedTuple):
 
         Rounded responses, exact fits and constant responses all leave tied residuals, and this is their one measure.
         """
-        return self.frame.whitener * np.hypot(self.grain.step, self.grain.tiny_scale)
+        return self.pilot.whitener * np.hypot(self.resolution.step, self.resolution.tiny_scale)
 
 
-def frame_rows(n_rows: int, p: int, width: int) -> tuple[int, int]:
-    """The rows on which to find the frame, and those on which to refine it so that one correction is enough."""
+def pilot_rows(n_rows: int, p: int, width: int) -> tuple[int, int]:
+    """The rows on which to find the pilot, and those on which to refine it so that one correction is enough."""
     few = max(4096, 30 * p)
     return few, max(few, min(n_rows // 150, int(30 * np.sqrt(n_rows)), 2**22 // width))
 
 
-def standardise(drawn: Columns, everything: Sweeps[Columns], n_rows: int, n: float, options: ModelOptions) -> Standard:
-    """Settle the frame on a sample, then correct it to the solution on all rows, which row order cannot move."""
+def standardise(
+    drawn: Columns, everything: Passes[Columns], n_rows: int, n: float, options: ModelOptions
+) -> Standardisation:
+    """Settle the pilot on a sample, then correct it to the solution on all rows, which row order cannot move."""
     d, p, whiten = len(drawn.y), len(drawn.z), options["standardize"]
-    sample, larger = (drawn.thinned(size, options["seed"]) for size in frame_rows(n_rows, p, p + d))
-    grain = Grain(*np.transpose([_grain(values, sample) for values in sample.y]))
+    sample, larger = (drawn.thinned(size, options["seed"]) for size in pilot_rows(n_rows, p, p + d))
+    resolution = Resolution(*np.transpose([_resolution(values, sample) for values in sample.y]))
     # The pilot fits p + 1 rows almost exactly, which must not pass for a small scale or a flat shape.
     level = _LEVEL * min(1.0, max(n - p - 1, 1) / (0.8 * n))
-    pilot = _Pilot(sample, grain, level, separately=True)
-    frame = Frame(grain.median, np.zeros((d, p)), np.diag(1 / grain.spread))
+    search = _Search(sample, resolution, level, separately=True)
+    pilot = PilotFit(resolution.median, np.zeros((d, p)), np.diag(1 / resolution.spread))
     # Scaling each response alone comes first: it shows the shape which rows are far, and is all that few rows support.
-    frame = pilot.iterate(frame, 0.01)
-    separate = bool(np.any(np.diag(frame.whitener) * np.maximum(20 * grain.tiny_scale, grain.step) > COARSE_STEP))
-    codes = [_code(*columns, sample.weights) for columns in zip(sample.y, in_frame(frame, sample).y, strict=True)]
+    pilot = search.iterate(pilot, 0.01)
+    separate = bool(
+        np.any(np.diag(pilot.whitener) * np.maximum(20 * resolution.tiny_scale, resolution.step) > COARSE_STEP)
+    )
+    codes = [
+        _code(*columns, sample.weights) for columns in zip(sample.y, residuals_under(pilot, sample).y, strict=True)
+    ]
 
-    def settled(pilot: _Pilot) -> Frame:
-        if d == 1 and not grain.step.any() and not separate:  # a lone continuous response's scale changes no slope
-            return frame
+    def settled(search: _Search) -> PilotFit:
+        if d == 1 and not resolution.step.any() and not separate:  # a lone continuous response's scale changes no slope
+            return pilot
         if whiten and len(sample) < n_rows:
-            start, refiner = pilot.iterate(frame, 0.01), replace(pilot, sample=larger)
+            start, refiner = search.iterate(pilot, 0.01), replace(search, sample=larger)
             if len(larger) > 2 * len(sample):
                 start = refiner.iterate(start, 0.3 / np.sqrt(len(larger)))
             return refiner.correct(start, everything, n)
-        return pilot.iterate(frame, 5e-4)
+        return search.iterate(pilot, 5e-4)
 
-    shaped = settled(replace(pilot, separately=False)) if whiten and not separate and n >= 5 * (p + 1 + d) else None
+    shaped = settled(replace(search, separately=False)) if whiten and not separate and n >= 5 * (p + 1 + d) else None
     # Correlation stretches no axis beyond √d. More means that a near-majority of outliers has broken the shape.
-    sound = shaped is not None and np.linalg.norm(frame.whitener @ shaped.colour(), 2) < 2 * np.sqrt(d)
-    frame = shaped if sound and shaped is not None else settled(pilot)
+    sound = shaped is not None and np.linalg.norm(pilot.whitener @ shaped.colour(), 2) < 2 * np.sqrt(d)
+    pilot = shaped if sound and shaped is not None else settled(search)
     if not whiten:
-        scale = np.linalg.norm(frame.colour(), 2)
-        return Standard(frame._replace(whitener=np.eye(d) / scale), grain._replace(step=np.zeros(d)), codes)
-    return Standard(frame, grain, codes, separate)
+        scale = np.linalg.norm(pilot.colour(), 2)
+        return Standardisation(pilot._replace(whitener=np.eye(d) / scale), resolution._replace(step=np.zeros(d)), codes)
+    return Standardisation(pilot, resolution, codes, separate)
 
 
-def spans_two_clusters(frame: Frame, sample: Residuals, slopes: Floats) -> bool:
-    """Whether the frame took the gap between two clusters for correlation, going by the residuals under `slopes`.
+def spans_two_clusters(pilot: PilotFit, sample: Residuals, slopes: Floats) -> bool:
+    """Whether the pilot took the gap between two clusters for correlation, going by the residuals under `slopes`.
 
     The pilot breaks down with about two fifths of the rows far away. Whitening then flattens both clusters along
     the gap, and their ranks say little about that direction.
     """
-    _, lengths, axes = np.linalg.svd(frame.colour() / scales_of(frame.whitener)[:, None])
+    _, lengths, axes = np.linalg.svd(pilot.colour() / scales_of(pilot.whitener)[:, None])
     if lengths[0] < 3 * lengths[-1] or len(sample) < 50:
         return False
     along = axes[0] @ sample.y - axes[0] @ slopes @ sample.z
@@ -111,7 +117,7 @@ def spans_two_clusters(frame: Frame, sample: Residuals, slopes: Floats) -> bool:
     return bool(high - low < 6 and middle < 0.08)
 
 
-def _grain(values: Floats, rows: Columns) -> tuple[float, float, float, float]:
+def _resolution(values: Floats, rows: Columns) -> tuple[float, float, float, float]:
     order = np.argsort(values)
     levels, firsts = np.unique(values[order], return_index=True)
     mass = np.add.reduceat(rows.weights[order], firsts)
@@ -145,41 +151,41 @@ def _quantiles(values: Floats, mass: Floats, levels: float | Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class _Pilot:
+class _Search:
     """A softened spatial-median regression with a scatter that a minority of far rows cannot bend."""
 
     sample: Columns
-    grain: Grain
+    resolution: Resolution
     level: float
     separately: bool
 
-    def correct(self, frame: Frame, everything: Sweeps[Columns], n: float) -> Frame:
+    def correct(self, pilot: PilotFit, everything: Passes[Columns], n: float) -> PilotFit:
         """Solve the sample's equations again, shifted by how far they stand from those of all the rows."""
         for _ in range(_MAX_CORRECTIONS):
-            query = partial(frame_sums, frame, self.separately, False)
-            whole, part = everything.totals(query)[0], query(self.sample)
-            shift = FrameSums(whole.pull - part.pull, whole.shape - part.shape, whole.level - part.level, None)
-            previous, frame = frame, self.iterate(frame, min(1e-3, 0.1 / np.sqrt(n)), shift)
+            query = partial(pilot_sums, pilot, self.separately, False)
+            whole, part = everything.total(query), query(self.sample)
+            shift = PilotSums(whole.pull - part.pull, whole.shape - part.shape, whole.level - part.level, None)
+            previous, pilot = pilot, self.iterate(pilot, min(1e-3, 0.1 / np.sqrt(n)), shift)
             # A correction leaves about 3/√(the sample's rows) of the error that it removes.
-            if _distance(previous, frame) < 0.1 * np.sqrt(len(self.sample) / n):
+            if _distance(previous, pilot) < 0.1 * np.sqrt(len(self.sample) / n):
                 break
-        return frame
+        return pilot
 
-    def iterate(self, frame: Frame, tolerance: float, shift: FrameSums | None = None) -> Frame:
+    def iterate(self, pilot: PilotFit, tolerance: float, shift: PilotSums | None = None) -> PilotFit:
         change = np.inf
         for _ in range(_MAX_STEPS):
-            sums = frame_sums(frame, self.separately, change > 0.05, self.sample)
+            sums = pilot_sums(pilot, self.separately, change > 0.05, self.sample)
             if sums.gram is not None:
                 inverse_gram = np.linalg.pinv(sums.gram, 1e-14, hermitian=True)
             if shift is not None:
-                sums = FrameSums(sums.pull + shift.pull, sums.shape + shift.shape, sums.level + shift.level, None)
-            previous, frame = frame, self._step(frame, sums, inverse_gram)
-            if (change := _distance(previous, frame)) < tolerance:
+                sums = PilotSums(sums.pull + shift.pull, sums.shape + shift.shape, sums.level + shift.level, None)
+            previous, pilot = pilot, self._step(pilot, sums, inverse_gram)
+            if (change := _distance(previous, pilot)) < tolerance:
                 break
-        return frame
+        return pilot
 
-    def _step(self, frame: Frame, sums: FrameSums, inverse_gram: Floats) -> Frame:
-        colour, d = frame.colour(), len(frame.centre)
+    def _step(self, pilot: PilotFit, sums: PilotSums, inverse_gram: Floats) -> PilotFit:
+        colour, d = pilot.colour(), len(pilot.centre)
         move = 1.3 * colour @ sums.pull @ inverse_gram  # reweighted least squares always falls short
         level = np.clip(sums.level, 1e-4, 1 - 1e-4)
         growth = level / (1 - level) * (1 - self.level) / self.level
@@ -191,15 +197,15 @@ class _Pilot:
         units = np.abs(colour).max(axis=1)
         colour = colour / units[:, None]
         scatter = colour @ shape @ colour.T
-        scatter[np.diag_indices(d)] = np.abs(np.diag(scatter)) + (self.grain.least_scale / units) ** 2
+        scatter[np.diag_indices(d)] = np.abs(np.diag(scatter)) + (self.resolution.least_scale / units) ** 2
         scales = np.sqrt(np.diag(scatter))
         values, vectors = np.linalg.eigh(scatter / np.outer(scales, scales))
         whitener = (vectors / np.sqrt(np.maximum(values, 1e-10))) @ vectors.T / (scales * units)
-        return Frame(frame.centre + move[:, 0], frame.slopes + move[:, 1:], whitener)
+        return PilotFit(pilot.centre + move[:, 0], pilot.slopes + move[:, 1:], whitener)
 
 
-def _distance(old: Frame, new: Frame) -> float:
-    """The root-mean-square change of a frame's numbers, in whitened units."""
+def _distance(old: PilotFit, new: PilotFit) -> float:
+    """The root-mean-square change of a pilot's numbers, in whitened units."""
     moved = new.whitener @ np.column_stack([new.centre - old.centre, new.slopes - old.slopes])
     turned = new.whitener @ old.colour()
     return float(np.sqrt(max(np.mean(moved**2), np.mean((turned.T @ turned - np.eye(len(turned))) ** 2) / 4)))

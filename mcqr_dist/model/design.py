@@ -5,9 +5,11 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.linalg import lapack, solve_triangular
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
+from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.kernels import kernel
 from mcqr_dist.products import gram, inner
 from mcqr_dist.randomness import mix, uniform
@@ -122,6 +124,10 @@ class Columns:
         theirs = other.arrays()
         return replace(self, **{name: np.concatenate([a, theirs[name]], -1) for name, a in self.arrays().items()})
 
+    def whole(self) -> Self:
+        """The query that gathers all rows."""
+        return self
+
     def arrays(self) -> dict[str, Any]:
         return {item.name: values for item in fields(self) if (values := getattr(self, item.name)) is not None}
 
@@ -162,3 +168,30 @@ def least_squares(y_mean: Floats, rows: Columns) -> Floats:
     """The rows' part of the least-squares slopes on z (d, p)."""
     with np.errstate(over="ignore", invalid="ignore"):
         return inner((rows.y - y_mean[:, None]) * rows.weights, rows.z)
+
+
+_COLLINEAR = 1e-12  # the share of a covariate's variance that the earlier ones must leave unexplained
+
+
+def make_basis(moments: Moments, covariates: list[str]) -> Basis:
+    p = len(covariates)
+    spread = np.sqrt(np.diag(moments.x_scatter) / moments.weight)
+    if huge := [name for name, ok in zip(covariates, np.isfinite(spread), strict=True) if not ok]:
+        raise InputError(f"The values of {', '.join(huge)} are too large to square. Rescale, or look for a sentinel.")
+    flat = spread <= 4 * np.finfo(float).eps * np.abs(moments.x_mean)
+    if constant := [name for name, is_flat in zip(covariates, flat, strict=True) if is_flat]:
+        raise RankError(
+            f"Constant covariates: {', '.join(constant)}. The intercept is always fitted, so leave them out."
+        )
+    correlation = moments.x_scatter / moments.weight / np.outer(spread, spread)
+    factor, failed = lapack.dpotrf(correlation, lower=True)
+    weak = np.flatnonzero(np.diag(factor)[: failed - 1 if failed else p] ** 2 < _COLLINEAR)
+    if failed or len(weak):
+        last = weak[0] if len(weak) else failed - 1
+        mixture = np.abs(np.linalg.solve(correlation[:last, :last], correlation[:last, last]))
+        others = ", ".join(covariates[j] for j in np.flatnonzero(mixture > 1e-5 * mixture.max()))
+        raise RankError(
+            f"Collinear covariates: {covariates[last]} is a linear function of {others} and the intercept. "
+            "Leave one of them out."
+        )
+    return Basis(moments.x_mean, solve_triangular(factor, np.diag(1 / spread), lower=True), moments.weight)

@@ -1,4 +1,4 @@
-"""The pass behind the intercept: the spatial median of the whitened residuals."""
+"""The intercept: the loss ignores shifts, so it is a separate spatial median of the whitened residuals."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,11 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats
+from mcqr_dist.execution.journal import journalled
+from mcqr_dist.execution.passes import Search, ask
 from mcqr_dist.kernels import kernel
-from mcqr_dist.passes.frame import Residuals
+from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.products import inner
+from mcqr_dist.solvers.newton import Evaluation, minimise
+from mcqr_dist.solvers.stopping import Status
+
+_LEAST_TOL = 1e-4  # the softened tip moves the centre by more than this
+_MAX_PASSES = 200  # it takes under twenty, and `max_passes` is for the slopes
 
 
+@journalled
 class LocationSums(NamedTuple):
     value: float
     gradient: Floats
@@ -52,3 +60,18 @@ def _point(pilot: Floats, moves: Floats, centre: Floats, softening: float) -> Fl
         for i in range(n):
             moves[a, i] /= distances[i]
     return distances
+
+
+def find_centre(slopes: Floats, start: Floats, softening: float, n: float, tol: float) -> Search[tuple[Floats, Status]]:
+    """The spatial median (d,) of the residuals under these slopes (d, p), and why the search stopped."""
+    d = len(start)
+
+    def evaluate(centre: Floats) -> Search[Evaluation[None]]:
+        sums = yield from ask(LocationQuery(slopes, centre, softening))
+        return Evaluation(centre, sums.value, sums.gradient, sums.hessian, None)
+
+    def done(here: Evaluation[None]) -> bool:
+        return float(np.sqrt(n * d) * np.linalg.norm(here.gradient)) <= max(tol, _LEAST_TOL)
+
+    end, status = yield from minimise(evaluate, start, np.eye(d) / np.sqrt(d), done, _MAX_PASSES)
+    return end.point, status

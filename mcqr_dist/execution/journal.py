@@ -5,22 +5,29 @@ import hashlib
 import json
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import copy
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from mcqr_dist.files import staged
-from mcqr_dist.passes.blocks import BlockSums
-from mcqr_dist.passes.location import LocationSums
-from mcqr_dist.passes.prices import PriceSums
 from mcqr_dist.progress import Listener, Progress
-from mcqr_dist.transport.curvature import Curvature
+
+Q = TypeVar("Q")
+Kind = TypeVar("Kind", bound=type)
 
 QUIET_SECONDS = 1.0  # a fit that is over sooner leaves nothing on disk
 
-_KINDS = {kind.__name__: kind for kind in (BlockSums, LocationSums, PriceSums, Curvature)}
+_KINDS: dict[str, type] = {}
+
+
+def journalled(kind: Kind) -> Kind:
+    """Mark a named tuple that a search's query may answer with, so that it can be read back without a pickle."""
+    _KINDS[kind.__name__] = kind
+    return kind
 
 
 class Journal:
@@ -29,15 +36,19 @@ class Journal:
     def __init__(self, folder: Path, listener: Listener) -> None:
         self.folder, self.listener = folder, listener
         self._setting = hashlib.blake2b(digest_size=16)
-        self._start, self._replayed = time.monotonic(), 0
-        self._unwritten: dict[Path, Any] = {}
+        self._start = time.monotonic()
+        self._unwritten: dict[Path, object] = {}
         self._written: set[Path] = set()
+        self._replayed: set[Path] = set()
 
-    def depend_on(self, *facts: Any) -> None:
-        """Add to what identifies the rows."""
-        _absorb(self._setting, facts)
+    def of(self, *facts: object) -> Self:
+        """The same journal, for the rows that these facts identify."""
+        narrower = copy(self)
+        narrower._setting = self._setting.copy()
+        _absorb(narrower._setting, (version("mcqr-dist"), facts))
+        return narrower
 
-    def answer(self, query: Any, compute: Callable[[Any], Any]) -> Any:
+    def answer(self, query: Q, compute: Callable[[Q], object]) -> object:
         key = self._setting.copy()
         _absorb(key, query)
         path = self.folder / f"pass-{key.hexdigest()}.npz"
@@ -49,20 +60,16 @@ class Journal:
             if time.monotonic() - self._start > QUIET_SECONDS:
                 self._write()
         else:
-            self._written.add(path)
-            self._replayed += 1
-            self.listener(Progress("resuming from the checkpoint", self._replayed))
+            self._replayed.add(path)
+            self.listener(Progress("resuming from the checkpoint", len(self._replayed)))
         return answer
 
     def discard(self) -> None:
-        """Remove this fit's files, and the folder if nothing else is in it."""
-        for path in self._written:
+        """Remove this fit's files."""
+        for path in self._written | self._replayed:
             path.unlink(missing_ok=True)
-        if self.folder.is_dir() and not any(self.folder.iterdir()):
-            self.folder.rmdir()
 
     def _write(self) -> None:
-        self.folder.mkdir(exist_ok=True)
         while self._unwritten:
             path, answer = self._unwritten.popitem()
             arrays: dict[str, Any] = {}
@@ -72,7 +79,7 @@ class Journal:
             self._written.add(path)
 
 
-def _absorb(digest: Any, value: Any) -> None:
+def _absorb(digest: hashlib.blake2b, value: object) -> None:
     if dataclasses.is_dataclass(value):
         value = (type(value).__name__, *(getattr(value, field.name) for field in dataclasses.fields(value)))
     if isinstance(value, tuple | list):
@@ -82,14 +89,14 @@ def _absorb(digest: Any, value: Any) -> None:
         digest.update(np.asarray(value).tobytes() if isinstance(value, np.ndarray | float) else repr(value).encode())
 
 
-def _outline(value: Any, arrays: dict[str, Any]) -> Any:
+def _outline(value: object, arrays: dict[str, object]) -> object:
     if isinstance(value, tuple | list):
         return [type(value).__name__, *(_outline(item, arrays) for item in value)]
     arrays[name := f"a{len(arrays)}"] = value
     return name
 
 
-def _rebuild(outline: Any, arrays: Any) -> Any:
+def _rebuild(outline: str | list, arrays: Mapping[str, np.ndarray]) -> object:
     if isinstance(outline, str):
         return arrays[outline][()]
     items = [_rebuild(item, arrays) for item in outline[1:]]

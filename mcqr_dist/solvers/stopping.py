@@ -1,13 +1,26 @@
-"""How far a coupling is from proving its slopes optimal."""
+"""When to stop, why a solver stopped, and how far its coupling is from proving the slopes optimal."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.passes.terms import Term
+from mcqr_dist.model.terms import Term
+
+Status = Literal["converged", "out of passes", "stalled", "far from the pilot"]
+Callback = Callable[[float], None]  # is told the size of a term's UᵀπZ, in standard errors, after each step
+
+
+def _ignore(moment: float) -> None:
+    pass
+
+
+def worst(*statuses: Status) -> Status:
+    """The first failure, if there is one."""
+    return next((status for status in statuses if status != "converged"), "converged")
 
 
 class Certificate(NamedTuple):
@@ -16,23 +29,25 @@ class Certificate(NamedTuple):
     duality_gap: float  # how far the coupling's value may lie below the loss
 
 
-class Solution(NamedTuple):
-    """One term's fit, in the frame's units."""
+class TermSolution(NamedTuple):
+    """One term's fit, in whitened units."""
 
     slopes: Floats  # (k, p), to be added to the pilot's
-    prices: Floats  # (m,)
+    prices: Floats  # (m,): the dual potentials of the reference points
     loss: float = np.nan
     certificate: Certificate = Certificate(np.inf, np.inf, np.inf)
-    converged: bool = False
+    status: Status = "out of passes"
 
 
 @dataclass(frozen=True)
-class Yardstick:
-    """Measures a term's residuals against the sampling noise of `n` rows."""
+class StoppingRule:
+    """Measures a term's residuals against the sampling noise of `n` rows, and allows `tol` times that."""
 
     term: Term
     n: float
     tol: float
+    max_passes: int
+    callback: Callback = _ignore
 
     @cached_property
     def _whitener(self) -> Floats:

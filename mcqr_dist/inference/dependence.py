@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.partitions import add
-from mcqr_dist.passes.design import Columns
+from mcqr_dist.model.design import Columns
 from mcqr_dist.products import gram
 
 
@@ -32,7 +32,7 @@ def square(scores: Floats, leverage: Floats, z: Floats, squared_weights: Floats)
 
 
 @dataclass(frozen=True)
-class Units:
+class GroupScores:
     """Sums for units that may go on in another partition, and the squares of those that are complete."""
 
     ids: Integers
@@ -43,7 +43,7 @@ class Units:
     closed: Squares | None = None
 
     @classmethod
-    def of(cls, scores: Floats, matched: Floats, rows: Columns, length: int | None) -> "Units":
+    def of(cls, scores: Floats, matched: Floats, rows: Columns, length: int | None) -> "GroupScores":
         """`scores` (d·p + d, n) and `matched` (d, n) are already weighted."""
         features = np.vstack(
             [scores, matched, rows.z * rows.weights, rows.weights * [np.ones(len(rows)), rows.leverage, rows.weights]]
@@ -59,21 +59,21 @@ class Units:
         used = last > first
         return cls(ids[used], running[last[used]] - running[first[used]], shape, length, span)._close_inner()
 
-    def __add__(self, other: "Units") -> "Units":
+    def __add__(self, other: "GroupScores") -> "GroupScores":
         ids, sums = _sum_by(np.concatenate([self.ids, other.ids]), np.vstack([self.sums, other.sums]))
         span = (self.span[0], other.span[1])
-        return Units(ids, sums, self.shape, self.length, span, add(self.closed, other.closed))._close_inner()
+        return GroupScores(ids, sums, self.shape, self.length, span, add(self.closed, other.closed))._close_inner()
 
     def squares(self) -> Squares:
         total = add(self.closed, self._square(self.sums))
         return total._replace(meat=total.meat / (self.length or 1), blind=total.blind / (self.length or 1))
 
-    def _close_inner(self) -> "Units":
+    def _close_inner(self) -> "GroupScores":
         if self.length is None:
             return self
         inner = (self.ids >= self.span[0]) & (self.ids + self.length - 1 <= self.span[1])
         closed = add(self.closed, self._square(self.sums[inner]))
-        return Units(self.ids[~inner], self.sums[~inner], self.shape, self.length, self.span, closed)
+        return GroupScores(self.ids[~inner], self.sums[~inner], self.shape, self.length, self.span, closed)
 
     def _square(self, sums: Floats) -> Squares:
         """The fit also leans towards a whole unit, along its mean z, so that part of its score is inflated too."""

@@ -1,4 +1,4 @@
-"""Residuals in a frame: centred on a pilot fit, whitened, and with absurd values drawn in."""
+"""Residuals in a pilot: centred on a pilot fit, whitened, and with absurd values drawn in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.kernels import kernel
-from mcqr_dist.passes.design import Columns
+from mcqr_dist.model.design import Columns
 from mcqr_dist.products import gram, gram_precision, inner
 
 CLIP = 1e4  # past this whitened norm, a residual keeps its direction and grows only as its logarithm
@@ -17,7 +17,7 @@ _FAR = 3.0  # rows much beyond this ‖r‖²/d drop out of the shape, or a clus
 _SOFTENING = 0.02  # rounds the tip of the spatial median's cone, so that the pilot cannot cling to single rows
 
 
-class Frame(NamedTuple):
+class PilotFit(NamedTuple):
     """The whitened residual of a row is whitener · (y - centre - slopes · z)."""
 
     centre: Floats  # (d,)
@@ -45,6 +45,13 @@ class Residuals(Columns):
 
     stretch: Floats  # a row's true residual is (1 + stretch) times `y`
 
+    def clipped_gain(self, weighted: Floats, columns: slice) -> float:
+        """The part of Σ w u·r that clipping hides, given each row's weighted reference point (k, n)."""
+        if not self.stretch.any():
+            return 0.0
+        far = np.flatnonzero(self.stretch)
+        return float(np.sum(weighted[:, far] * self.y[columns, far] * self.stretch[far]))
+
 
 def whitened(residuals: Floats, whitener: Floats) -> tuple[Floats, Floats, Floats]:
     """Whiten and clip residuals (d, n). Returns them, their squared norms and the stretch that undoes the clip."""
@@ -65,27 +72,27 @@ def whitened(residuals: Floats, whitener: Floats) -> tuple[Floats, Floats, Float
     return white, squares, stretch
 
 
-def _pilot_residuals(frame: Frame, rows: Columns) -> tuple[Floats, Floats, Floats]:
-    residuals = rows.y - frame.centre[:, None]
-    residuals -= frame.slopes @ rows.z
-    return whitened(residuals, frame.whitener)
+def _pilot_residuals(pilot: PilotFit, rows: Columns) -> tuple[Floats, Floats, Floats]:
+    residuals = rows.y - pilot.centre[:, None]
+    residuals -= pilot.slopes @ rows.z
+    return whitened(residuals, pilot.whitener)
 
 
-def in_frame(frame: Frame, rows: Columns) -> Residuals:
-    white, _, stretch = _pilot_residuals(frame, rows)
+def residuals_under(pilot: PilotFit, rows: Columns) -> Residuals:
+    white, _, stretch = _pilot_residuals(pilot, rows)
     return Residuals(rows.z, white, rows.weights, rows.squares, rows.index, rows.groups, stretch)
 
 
-def rescaled(frame: Frame, scales: Floats) -> tuple[Frame, Callable[[Residuals], Residuals]]:
-    """The frame that only divides each response by its scale, and the function that moves residuals into it."""
-    return frame._replace(whitener=np.diag(1 / scales)), partial(_turned, frame.colour() / scales[:, None])
+def rescaled(pilot: PilotFit, scales: Floats) -> tuple[PilotFit, Callable[[Residuals], Residuals]]:
+    """The pilot that only divides each response by its scale, and the function that moves residuals into it."""
+    return pilot._replace(whitener=np.diag(1 / scales)), partial(_turned, pilot.colour() / scales[:, None])
 
 
 def _turned(matrix: Floats, rows: Residuals) -> Residuals:
     return replace(rows, y=matrix @ rows.y)
 
 
-class FrameSums(NamedTuple):
+class PilotSums(NamedTuple):
     """The estimating equations of a spatial-median regression, a shape and a scale."""
 
     pull: Floats  # (d, 1 + p): spatial signs times (1, z)
@@ -94,8 +101,8 @@ class FrameSums(NamedTuple):
     gram: Floats | None  # (1 + p, 1 + p): the matrix of the reweighted least-squares step
 
 
-def frame_sums(frame: Frame, separately: bool, with_gram: bool, rows: Columns) -> FrameSums:
-    white, squares, _ = _pilot_residuals(frame, rows)
+def pilot_sums(pilot: PilotFit, separately: bool, with_gram: bool, rows: Columns) -> PilotSums:
+    white, squares, _ = _pilot_residuals(pilot, rows)
     d, n = white.shape
     pulls, near, level = np.empty(n), np.empty((1 + d, n)), np.zeros(d)
     _weigh(white, squares, rows.weights, separately, pulls, near, level)
@@ -105,7 +112,7 @@ def frame_sums(frame: Frame, separately: bool, with_gram: bool, rows: Columns) -
         design[0] = np.sqrt(pulls)
         np.multiply(rows.z, design[0], out=design[1:])
         step = gram(design)
-    return FrameSums(pull, gram(near), level, step)
+    return PilotSums(pull, gram(near), level, step)
 
 
 @kernel

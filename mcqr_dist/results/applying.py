@@ -12,9 +12,9 @@ from mcqr_dist.data.blocks import Block, Model, open_blocks
 from mcqr_dist.data.streams import Columns, ahead
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.files import PathLike
+from mcqr_dist.inference.regions import Region
 from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.options import ReadOptions
-from mcqr_dist.passes.regions import Region
 from mcqr_dist.progress import Listener, Progress
 
 R = TypeVar("R")

@@ -8,7 +8,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.passes.frame import whitened
+from mcqr_dist.model.pilot import whitened
 from mcqr_dist.transport.exact import match_block
 from mcqr_dist.transport.ranks import Cells, cell_of, fit_cells
 from mcqr_dist.transport.references import make_reference

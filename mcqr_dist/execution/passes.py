@@ -1,0 +1,103 @@
+"""Passes over the rows, and the searches that ask for them.
+
+A query is a pure function of some rows whose results add up. A search is a generator that yields queries and is sent
+their sums over all rows. It never sees the rows, so one solver serves a sample in memory and a store on a cluster, and
+several searches can share each read.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from mcqr_dist.execution.journal import Journal
+from mcqr_dist.execution.partitions import Partitions
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Query = Callable[[Any], object]
+Search = Generator[Query, Any, R]
+
+_SLAB_ROWS = 2**15  # a slab's working arrays stay in cache
+_SLAB_CELLS = 2**23  # bounds a slab's coupling even if every row is shared among all points
+
+
+class _Sliceable(Sized, Protocol):
+    def __getitem__(self, rows: slice) -> Self: ...
+
+
+S = TypeVar("S", bound=_Sliceable)
+
+
+def slabs(rows: S, width: int) -> Iterator[S]:
+    """The rows in runs short enough to stay in cache and to hold `width` numbers each."""
+    size = min(_SLAB_ROWS, _SLAB_CELLS // width)
+    if len(rows) <= size:
+        yield rows
+    else:
+        yield from (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def ask(query: Callable[[T], R]) -> Search[R]:
+    """The search of one pass. Within a search, `yield from ask(query)` is the query's sum."""
+    answer: R = yield query
+    return answer
+
+
+@dataclass(frozen=True)
+class _Several:
+    """Queries that are answered in one pass. A partition with no rows adds nothing to them."""
+
+    queries: Sequence[Query]
+
+    def __call__(self, rows: Sized | None) -> list[object]:
+        return [query(rows) if rows else None for query in self.queries]
+
+
+def together(searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> Search[list[R]]:
+    """Run searches side by side, so that one read of the rows serves them all."""
+    results: dict[int, R] = {}
+    answers: dict[int, object] = dict.fromkeys(range(len(searches)))
+    started = False
+    while True:
+        queries = {}
+        for number, answer in answers.items():
+            try:
+                queries[number] = searches[number].send(answer)
+            except StopIteration as end:
+                results[number] = end.value
+        if started:
+            after_pass()
+        if not queries:
+            return [results[number] for number in range(len(searches))]
+        answers = dict(zip(queries, (yield _Several(list(queries.values()))), strict=True))
+        started = True
+
+
+@dataclass(frozen=True)
+class Passes(Generic[T]):
+    """Rows that answer queries: a sample held here, or the whole data wherever it lives."""
+
+    rows: T | Partitions[T]
+    journal: Journal | None = None
+
+    def map(self, function: Callable[[T], R]) -> "Passes[R]":
+        return Passes(self.rows.map(function) if isinstance(self.rows, Partitions) else function(self.rows))
+
+    def total(self, query: Callable[[T], R]) -> R:
+        """The query's sum over the rows."""
+        answer: R = self._total(_Several([query]))[0]
+        return answer
+
+    def run(self, searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> list[R]:
+        """Answer the searches' queries until each has its result."""
+        search, answer = together(searches, after_pass), None
+        while True:
+            try:
+                query = search.send(answer)
+            except StopIteration as end:
+                return list(end.value)
+            answer = self._total(query) if self.journal is None else self.journal.answer(query, self._total)
+
+    def _total(self, query: Query) -> Any:
+        return self.rows.total(query) if isinstance(self.rows, Partitions) else query(self.rows)

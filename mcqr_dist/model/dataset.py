@@ -1,0 +1,99 @@
+"""A source on a runner: what is read, what is kept and where."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar, cast
+from uuid import uuid4
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.data.rows import Rows, Source, row_ranges, too_few_rows
+from mcqr_dist.execution.journal import Journal
+from mcqr_dist.execution.partitions import Partitions, add_all
+from mcqr_dist.execution.passes import Passes
+from mcqr_dist.execution.runner import Runner
+from mcqr_dist.kernels import announcing_compilation
+from mcqr_dist.model.dealing import deal
+from mcqr_dist.model.design import Columns, moments
+from mcqr_dist.model.pilot import PilotFit, Residuals
+from mcqr_dist.progress import Listener, Progress
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_LOCAL_CELLS = 2**18  # data with this few values is faster to work on here than through tasks
+_EXTRA_COLUMNS = 4  # weights, row numbers and the like, which are kept beside X and Y
+
+
+class Dataset:
+    """A source on a runner. Opening it reads the rows once, for their moments."""
+
+    def __init__(
+        self, source: Source, runner: Runner, cleanup: ExitStack, listener: Listener, checkpoint: Path | None
+    ) -> None:
+        self.source, self.runner, self._cleanup, self._listener = source, runner, cleanup, listener
+        self.journal = None if checkpoint is None else Journal(checkpoint, self.report)
+        cleanup.enter_context(announcing_compilation(listener))
+        if source.probe is not None:
+            runner.require_same(source.probe, source.name)
+        self.width = len(source.covariates) + len(source.responses)
+        self.is_small = source.n_rows * self.width <= _LOCAL_CELLS
+        size, room = 8 * source.n_rows * (self.width + _EXTRA_COLUMNS), runner.cache_bytes(source.in_memory)
+        self._fits = size <= room
+        self.report(Progress("reading"))
+        rows = Partitions[Rows].of(runner, source.pieces)
+        self.rows = rows.kept() if 2 * size <= room or (source.in_memory and not runner.shares_memory) else rows
+        total, origin, p = self.rows.total(moments), source.origin, len(source.covariates)
+        total = replace(total, n_dropped=total.n_dropped + origin.n_dropped, reasons=total.reasons + origin.reasons)
+        if total.n_rows < p + 2:
+            raise too_few_rows(total.n_rows, p, total.n_dropped, total.reasons)
+        self.moments = total
+
+    def report(self, progress: Progress) -> None:
+        self._listener(progress)
+        self.runner.report(self.source.name, progress)
+
+    def kept(self, rows: Partitions[T]) -> Partitions[T]:
+        """Another form of the rows, held in memory if there is room."""
+        return rows.kept() if self._fits and not self.is_small else rows
+
+    def passes(self, rows: Partitions[T], *made_by: object) -> Passes[T]:
+        """The rows, ready for queries. Their answers are checkpointed under whatever the rows were `made_by`."""
+        return Passes(add_all(*rows.collect())) if self.is_small else Passes(rows, self._journal(*made_by))
+
+    def blocks(self, rows: Partitions[Columns], pilot: PilotFit, steps: Floats, seed: int) -> Passes[Residuals]:
+        """The residuals in random order, for the block stage."""
+        on_disk = self.runner.shares_memory and not self._fits
+        dealt = deal(rows, pilot, steps, len(row_ranges(self.moments.n_rows, self.width)), seed, on_disk)
+        if on_disk:
+            folder = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="mcqr-blocks-")))
+            dealt = Partitions.of(self.runner, [(load, ()) for load in dealt.map(partial(_spill, folder)).collect()])
+        # A partition that was dealt no rows is None, which passes skip.
+        held = cast(Partitions[Residuals], dealt if on_disk else dealt.kept())
+        return Passes(held, self._journal(pilot, steps, seed))
+
+    def spread(self, rows: T, jobs: Sequence[Callable[[T], R]]) -> Iterator[R]:
+        """Run each job on all the rows of a small data set, a few jobs for each worker at a time."""
+        held = Partitions.of(self.runner, [(partial(add_all, rows), ())]).kept()
+        start = 0
+        while start < len(jobs):
+            count = 2 * self.runner.slots()
+            yield from held.fan(jobs[start : start + count]).collect()
+            start += count
+
+    def _journal(self, *made_by: object) -> Journal | None:
+        return self.journal and self.journal.of(self.moments.digest, len(self.source.pieces), *made_by)
+
+
+def _spill(folder: Path, rows: T) -> Callable[[], T]:
+    path = folder / uuid4().hex
+    path.write_bytes(pickle.dumps(rows))
+    return partial(_restore, path)
+
+
+def _restore(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())  # from a private folder that this process made

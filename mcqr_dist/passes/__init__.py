@@ -1,1 +1,0 @@
-"""The sums over partitions that the solver and inference ask for."""

@@ -1,0 +1,143 @@
+"""Newton's method on the smoothed semi-dual of one term, and the pass that evaluates it.
+
+With slopes b, a price ψ_j (a dual potential) for each reference point u_j, and r_i = y_i - b·z_i, it minimises
+
+    F(b, ψ) = mean_j ψ_j + Σ_i w_i · max over shares q of [Σ_j q_j·(u_j·r_i - ψ_j) + h_i/2·(1 - ‖q‖²)]
+
+where q runs over the simplex and h_i is row i's band. As the bands go to 0, the minimum over ψ is the MCQR loss.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.execution.journal import journalled
+from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.execution.passes import Search, ask, slabs
+from mcqr_dist.kernels import kernel
+from mcqr_dist.model.pilot import Residuals
+from mcqr_dist.model.smoothing import Smoothing
+from mcqr_dist.model.terms import Term
+from mcqr_dist.products import inner
+from mcqr_dist.solvers.newton import Evaluation, minimise, solve_positive
+from mcqr_dist.solvers.stopping import Certificate, StoppingRule, TermSolution
+from mcqr_dist.transport.curvature import Curvature, curvature
+from mcqr_dist.transport.shared import Coupling, assign
+from mcqr_dist.transport.sums import Tally, tally
+
+_FAR_IN_X = 10.0  # times the mean ‖z‖²; Gaussian covariates hardly ever get there
+_MEMORY = 0.5  # the share of the earlier Hessians that stays in the damping metric
+_RIDGE = 1e-4  # times the metric: fills in prices that no shared row touches, and moves a curvature by 0.01%
+
+journalled(Curvature)
+
+
+@journalled
+class PriceSums(NamedTuple):
+    value: float  # F, less the mean price
+    slack: float  # the coupling's duality gap
+    gain: float  # the coupling's mean of u·r, with far residuals at their true size
+    moment: Floats  # (k, p): UᵀπZ
+    variance: float  # of the rows' reference points, which a wide band draws towards the centre
+    mass: Floats  # (m,)
+    curvature: Curvature
+
+
+@dataclass(frozen=True)
+class PriceQuery:
+    """Assign every row under these slopes (k, p) and prices (m,)."""
+
+    term: Term
+    slopes: Floats
+    prices: Floats
+    smoothing: Smoothing
+
+    def __call__(self, rows: Residuals) -> PriceSums:
+        width = max(self.term.size, self.term.dim**2)  # a row's shares, or the scatter of its points
+        return add_all(*(self._sums(slab) for slab in slabs(rows, width)))
+
+    def couple(self, rows: Residuals) -> tuple[Coupling, Tally, Floats]:
+        """The rows' coupling, its tally, and their bands."""
+        pilot, points, residuals = rows.y[self.term.columns], self.term.points, self.slopes @ rows.z
+        bands = _place(pilot, residuals, rows.squares, rows.weights, _FAR_IN_X * len(rows.z), *self.smoothing)
+        coupling = assign(residuals, bands, points, self.prices)
+        return coupling, tally(coupling, residuals, bands, rows.weights, points, self.prices), bands
+
+    def _sums(self, rows: Residuals) -> PriceSums:
+        coupling, sums, bands = self.couple(rows)
+        hessian = curvature(coupling, bands, rows.weights, rows.z, self.term.points)
+        gain = sums.gain + rows.clipped_gain(sums.weighted, self.term.columns)
+        moment = inner(sums.weighted, rows.z)
+        return PriceSums(sums.value, sums.slack, gain, moment, sums.squares / self.term.dim, sums.mass, hessian)
+
+
+@kernel
+def _place(
+    pilot: Floats, moves: Floats, squares: Floats, weights: Floats, far: float, width: float, floor: float, rare: float
+) -> Floats:
+    """Turn `moves` (k, n) into the residuals that they leave, and return each row's band."""
+    k, n = moves.shape
+    bands, growth = np.zeros(n), width / (2 * np.sqrt(k))
+    for a in range(k):
+        for i in range(n):
+            bands[i] += pilot[a, i] * pilot[a, i]
+            moves[a, i] = pilot[a, i] - moves[a, i]
+    for i in range(n):
+        bands[i] = growth * np.sqrt(bands[i]) + width / 2 + floor + rare * weights[i] * max(squares[i] - far, 0.0)
+    return bands
+
+
+class SmoothedSolution(NamedTuple):
+    """A solution under one smoothing, with the curvature that the next one and the standard errors start from."""
+
+    solution: TermSolution
+    smoothing: Smoothing
+    tol: float
+    hessian: Floats  # in (slopes, prices)
+    metric: Floats  # positive definite: the Hessians under the wider bands so far
+    squares: float = 0.0  # of the rows' parts of the curvature
+
+    def schur_complement(self) -> tuple[Floats, Floats]:
+        """The nuisance projection K = H_bψ·H_ψψ⁺, and the slopes' curvature J = H_bb - K·H_ψb with prices free."""
+        size = self.solution.slopes.size
+        hessian = self.hessian + _RIDGE * self.metric
+        projection = solve_positive(hessian[size:, size:], hessian[size:, :size]).T
+        return projection, hessian[:size, :size] - projection @ hessian[size:, :size]
+
+    def query(self, term: Term) -> PriceQuery:
+        return PriceQuery(term, self.solution.slopes, self.solution.prices, self.smoothing)
+
+
+def solve_smoothed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoothing) -> Search[SmoothedSolution]:
+    """Minimise F until UᵀπZ and the points' masses are within the rule's tolerance."""
+    term, shape, size = rule.term, start.solution.slopes.shape, start.solution.slopes.size
+    metric = start.hessian + _MEMORY * start.metric
+    # Shifting all prices changes nothing, so that direction gets a curvature of its own.
+    gauge = float(np.mean(np.diag(metric)[size:])) / term.size
+
+    def evaluate(point: Floats) -> Search[Evaluation[PriceSums]]:
+        prices = point[size:]
+        sums = yield from ask(PriceQuery(term, point[:size].reshape(shape), prices, smoothing))
+        parts, hessian = sums.curvature, np.empty((len(point), len(point)))
+        hessian[:size, :size], hessian[size:, size:] = parts.slopes, parts.prices + gauge
+        hessian[:size, size:], hessian[size:, :size] = parts.cross, parts.cross.T
+        total = sums.mass.sum()  # 1, unless the rows were reweighted
+        gradient = np.concatenate([-sums.moment.ravel(), total / term.size - sums.mass])
+        return Evaluation(point, sums.value + total * prices.mean(), gradient, hessian, sums)
+
+    def done(here: Evaluation[PriceSums]) -> bool:
+        residual = rule.moment(here.sums.moment, here.sums.variance)
+        if size:
+            rule.callback(residual)
+        return max(residual, rule.imbalance(here.sums.mass / here.sums.mass.sum())) <= rule.tol
+
+    point = np.concatenate([start.solution.slopes.ravel(), start.solution.prices])
+    end, status = yield from minimise(evaluate, point, metric, done, rule.max_passes)
+    sums, prices = end.sums, end.point[size:]
+    # The unsmoothed dual objective: an upper bound on the loss at these slopes, whatever the prices.
+    loss = sums.gain + sums.slack + float(end.gradient[size:] @ prices)
+    certificate = Certificate(rule.moment(sums.moment, sums.variance), rule.marginal(sums.mass), max(sums.slack, 0.0))
+    solution = TermSolution(end.point[:size].reshape(shape), prices, loss, certificate, status)
+    return SmoothedSolution(solution, smoothing, rule.tol, end.hessian, metric, sums.curvature.squares)

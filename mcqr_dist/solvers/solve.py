@@ -1,0 +1,181 @@
+"""Solving a problem: start from an exact block and samples, then finish by shared prices or by exact blocks."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.execution.passes import Passes, Search, ask
+from mcqr_dist.model.pilot import CLIP, Residuals
+from mcqr_dist.model.problem import Problem
+from mcqr_dist.model.smoothing import Smoothing, for_errors, for_estimate
+from mcqr_dist.progress import Listener, Progress, silent
+from mcqr_dist.solvers.bundle import BlockQuery, match_blocks
+from mcqr_dist.solvers.continuation import continuation, narrow
+from mcqr_dist.solvers.intercept import find_centre
+from mcqr_dist.solvers.semidual import SmoothedSolution
+from mcqr_dist.solvers.stopping import Status, StoppingRule, TermSolution, worst
+
+R = TypeVar("R")
+S = TypeVar("S")
+
+PRICES, BLOCKS = "shared prices", "exact blocks"
+
+# These set the time that a fit takes (benchmarks/grid.py), and not where it ends.
+_PILOT_ROWS = 512  # the most in the first exact block
+_RUNG_RATIO = 6  # between the sizes of successive subsamples
+_RUNG_PASSES = 50
+_ROWS_PER_POINT = 3  # in the smallest subsample
+_ROWS_PER_COVARIATE = 300  # a smaller subsample would only add noise to the pilot's slopes, so it moves prices alone
+_MOST_NEIGHBOURS = 30  # caps the first guess at a price's curvature
+# The curvature is taken within n/_ROUGH_ROWS standard errors of the optimum, between these bounds: the fewer the
+# rows, the more it depends on just where it is taken.
+_ROUGH_ROWS, _ROUGH_TOLS = 1e5, (0.005, 0.2)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The minimiser of a problem's loss, as a move away from its pilot in whitened units."""
+
+    terms: list[TermSolution]
+    smoothings: list[Smoothing]  # that the estimate is under; all zero for exact blocks
+    wide: list[SmoothedSolution]  # under the smoothing that the standard errors use
+    centre: Floats  # (d,)
+    status: Status
+    passes: int  # over all rows, the intercept's aside
+    history: list[Progress]
+
+    @property
+    def slopes(self) -> Floats:
+        """Of all terms (d, p)."""
+        return np.vstack([term.slopes for term in self.terms])
+
+
+def solve(problem: Problem, start: Solution | None = None, listener: Listener = silent) -> Solution:
+    """Minimise each term of the loss, and then find the intercept.
+
+    `start` is the solution of a problem with the same pilot and shapes, such as one with other row weights or
+    reference points. Without it, the search starts from samples.
+    """
+    stages, options, n = _Stages(listener), problem.options, problem.n_effective
+    tol = options["tol"] / np.sqrt(len(problem.terms))
+    rules = [StoppingRule(term, n, tol, options["max_passes"]) for term in problem.terms]
+    starts = _from_samples(problem, rules, stages) if start is None else start.wide
+    wide = stages.run(PRICES, problem.rows, partial(_widely, problem), rules, starts)
+    if problem.blocks is None:
+        narrowed = stages.run(PRICES, problem.rows, partial(_narrowly, problem), rules, wide)
+        terms, smoothings = [end.solution for end in narrowed], [end.smoothing for end in narrowed]
+    else:
+        terms = stages.run(BLOCKS, problem.blocks, partial(match_blocks, options["block_size"]), rules, wide)
+        smoothings = [Smoothing(0.0)] * len(terms)
+
+    listener(Progress("intercept"))
+    slopes = np.vstack([term.slopes for term in terms])
+    guess = np.zeros(len(slopes)) if start is None else start.centre
+    [(centre, centred)] = problem.rows.run([find_centre(slopes, guess, problem.softening, n, options["tol"])])
+    # Far residuals were clipped around the pilot, which is harmless only while the fit stays near it.
+    near = np.abs(slopes).max() < CLIP / 100 or not problem.sample.stretch.any()
+    status = worst(*(term.status for term in terms), centred, "converged" if near else "far from the pilot")
+    return Solution(
+        terms, smoothings, wide, centre, status, stages.passes[PRICES] + stages.passes[BLOCKS], stages.history
+    )
+
+
+@dataclass
+class _Stages:
+    """Runs one search for each term side by side, and reports and counts their passes."""
+
+    listener: Listener
+    history: list[Progress] = field(default_factory=list)
+    passes: Counter[str] = field(default_factory=Counter)
+
+    def run(
+        self,
+        name: str,
+        rows: Passes[Residuals],
+        search: Callable[[StoppingRule, S], Search[R]],
+        rules: Sequence[StoppingRule],
+        starts: Sequence[S],
+    ) -> list[R]:
+        moments: dict[int, float] = {}
+
+        def report() -> None:
+            self.passes[name] += 1
+            progress = Progress(name, self.passes[name], None, math.hypot(*moments.values()) if moments else None)
+            if moments:
+                self.history.append(progress)
+            self.listener(progress)
+
+        watched = [replace(rule, callback=partial(moments.__setitem__, at)) for at, rule in enumerate(rules)]
+        return rows.run([search(rule, start) for rule, start in zip(watched, starts, strict=True)], report)
+
+
+def _from_samples(problem: Problem, rules: list[StoppingRule], stages: _Stages) -> list[SmoothedSolution]:
+    """Prices from one exact block, and then rough fits on growing subsamples."""
+    sample, seed = problem.sample, problem.options["seed"]
+    p, m = len(sample.z), max(term.size for term in problem.terms)
+    bare = replace(sample, z=sample.z[:0], squares=np.zeros(len(sample)))
+    gaussian_prices = [np.sum(term.points**2, axis=1) / 2 for term in problem.terms]
+    block = Passes(bare.thinned(min(m, _PILOT_ROWS), seed))
+    starts = stages.run("pilot block", block, _pilot_block, rules, gaussian_prices)
+    sizes, size = [len(sample)] if len(sample) < problem.moments.n_rows else [], len(sample)
+    while (size := size // _RUNG_RATIO) >= _ROWS_PER_POINT * m:
+        sizes.insert(0, size)
+    for size in sizes:
+        rung = (sample if size >= _ROWS_PER_COVARIATE * p else bare).thinned(size, seed)
+        starts = stages.run("subsamples", Passes(rung), partial(_roughly, len(rung), len(rung.z)), rules, starts)
+    return [_with_covariates(start, p) for start in starts]
+
+
+def _pilot_block(rule: StoppingRule, guess: Floats) -> Search[SmoothedSolution]:
+    """Match a block under the pilot's slopes, and pair its prices with roughly the curvature of Gaussian noise."""
+    term, m = rule.term, rule.term.size
+    slopes = np.zeros((term.dim, 0))
+    sums = yield from ask(BlockQuery(term, slopes, guess, 4 * _PILOT_ROWS))
+    metric = np.eye(m) * min(m ** (2 / term.dim), _MOST_NEIGHBOURS) / m
+    return SmoothedSolution(TermSolution(slopes, sums.prices), Smoothing(np.inf), np.inf, metric, metric)
+
+
+def _with_covariates(start: SmoothedSolution, p: int) -> SmoothedSolution:
+    """Give a start that has only prices the pilot's slopes on `p` covariates."""
+    k, known = start.solution.slopes.shape
+    if known == p:
+        return start
+    hessian, metric = (block_diag(np.eye(k * p), matrix) for matrix in (start.hessian, start.metric))
+    solution = TermSolution(np.zeros((k, p)), start.solution.prices)
+    return start._replace(solution=solution, hessian=hessian, metric=metric)
+
+
+def _roughly(n: int, p: int, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
+    """Solve a subsample of `n` rows to within its own standard errors."""
+    rough = replace(rule, n=n, tol=1.0, max_passes=_RUNG_PASSES)
+    return continuation(rough, _with_covariates(start, p), for_errors(rule.term, n))
+
+
+def _widely(problem: Problem, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
+    """Solve under the smoothing that the standard errors need. On large data that is the estimate's too."""
+    wide, last = for_errors(rule.term, problem.n_distinct), _last_smoothing(problem, rule, start)
+    if problem.blocks is None and wide.is_close_to(last):
+        return continuation(rule, start, last)
+    tol = max(rule.tol, float(np.clip(problem.n_distinct / _ROUGH_ROWS, *_ROUGH_TOLS)))
+    return continuation(replace(rule, tol=tol), start, wide)
+
+
+def _narrowly(problem: Problem, rule: StoppingRule, wide: SmoothedSolution) -> Search[SmoothedSolution]:
+    """Narrow the band until smoothing moves the slopes by less than `tol`, unless it is that narrow already."""
+    last = _last_smoothing(problem, rule, wide)
+    if wide.tol <= rule.tol and wide.smoothing.is_close_to(last):
+        rule.callback(wide.solution.certificate.moment_residual)
+        return wide
+    return (yield from narrow(rule, wide, last))
+
+
+def _last_smoothing(problem: Problem, rule: StoppingRule, near: SmoothedSolution) -> Smoothing:
+    curvature = near.schur_complement()[1]
+    return for_estimate(rule.term, rule.n, np.trace(curvature) / len(curvature), problem.options["tol"])
