@@ -4,7 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mcqr_dist.results.record import Outlier
 
 FORMULA_START = r"[=@\t\r\n]|[-+].*[^\d.]"  # a plain signed number is harmless
 
@@ -43,10 +46,10 @@ def csv_line(cells: Iterable[object]) -> str:
     return line.getvalue().removesuffix("\r\n")
 
 
-def outlier_cells(outliers: list[dict[str, Any]]) -> list[list[str]]:
+def outlier_cells(outliers: Sequence["Outlier"]) -> list[list[str]]:
     """A header and a row for each outlier, with its first dozen original values."""
 
-    def shown(value: Any) -> str:
+    def shown(value: object) -> str:
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
     rows = [["row", "at fault", "residual", "rank", "distance", *list(outliers[0]["values"] if outliers else [])[:12]]]

@@ -1,4 +1,6 @@
 import json
+import re
+import time
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ from formulaic import model_matrix
 import mcqr_dist
 from mcqr_dist import InputError
 from mcqr_dist.data.formulas.encoding import Encoding
+from mcqr_dist.data.formulas.syntax import parse_formula
 from tests.support import make_table
 
 TABLE = make_table(300).assign(h=lambda table: table["day"] % 3)
@@ -32,6 +35,9 @@ def matrix(formula, tmp_path, table=TABLE):
         "C(g, contr.treatment(base='west'))",
         "center(x) + scale(log(size)) + center(center(x) ** 2)",
         "poly(x, 3) + np.sqrt(size):g",
+        "(x + g + C(h)) ^ 3 - x:g - g:C(h):x",
+        "1 + (g + C(h)) / (x + size)",
+        "x / g + day * (size + g) - day",
         "I(x ** 2 / (1 + size)) + {x * size}",
     ],
 )
@@ -71,13 +77,13 @@ def test_the_full_stop_dates_comparisons_and_dotted_names(tmp_path):
         ("y1 ~ x - 1", "intercept is always fitted"),
         ("y1 ~ 1", "no covariates"),
         ("y1 ~ x +", "cannot be understood"),
-        ("y1 ~ x | g", "cannot be understood"),
+        ("y1 ~ x | g", r"Add C\(g\)"),
         ("y1 ~ y1 + x", "both sides"),
         ("C(g) ~ x", "one column of numbers"),
         ("g ~ x", "g must hold numbers"),
         ("y1 ~ C(g, reference='up')", "no level 'up'"),
         ("y1 ~ C(g, contr.sum)", "cannot be understood|other than treatment"),
-        ("y1 ~ bs(x, 4)", "not allowed"),
+        ("y1 ~ tan(x)", "not allowed"),
         ("y1 ~ poly(x, 500)", "degree from 1 to 10"),
         ("y1 ~ C(x):C(size)", "limit is 1,000"),
     ],
@@ -85,6 +91,93 @@ def test_the_full_stop_dates_comparisons_and_dotted_names(tmp_path):
 def test_a_bad_formula_is_explained(formula, message):
     with pytest.raises(InputError, match=message):
         mcqr_dist.fit(TABLE, formula)
+
+
+@pytest.mark.parametrize(
+    ("formula", "advice"),
+    [
+        ("y1 ~ x + x^2", "I(x**2)"),
+        ("y1 ~ x + x**2", "I(x**2)"),
+        ("y1 ~ x + log(size)^3", "I(log(size)**3)"),
+        ("y1 ~ size**0.5", "I(size**0.5)"),
+        ("y1 ~ x + x*x", "I(x * x)"),
+        ("y1 ~ x + x:x", "I(x * x)"),
+        ("y1 ~ x * (x + size)", "I(x * (x + size))"),
+        ("y1 ~ x / size", "I(x / size)"),
+        ("y1 ~ (x + day) / size", "I((x + day) / size)"),
+        ("y1 ~ 1 / size", "I(1 / size)"),
+        ("y1 ~ 2 * x", "I(2 * x)"),
+        ("y1 ~ x + 2", "I(x + 2)"),
+        ("y1 ~ x - size", "I(x - size)"),
+        ("y1 ~ day + (x - size)", "I(x - size)"),
+        ("y1 ~ size + x - size", "I(x - size)"),
+        ("y1 ~ -x + size", "I(- x)"),
+        ("y1 ~ . - log(size)", "removes no term"),
+        ("y1 ~ . - sise", "Did you mean size?"),
+        ("y1 ~ 0 + x", "intercept is always fitted"),
+        ("y1 ~ x + 0", "intercept is always fitted"),
+        ("y1 ~ -1 + x", "intercept is always fitted"),
+        ("y1 ~ x %in% g", "g / x"),
+        ("y1 ~ x + (1 | g)", "--groups"),
+        ("Y1 ~ x + y1", "both sides"),
+        ("y1 - y2 ~ x", "I(y1 - y2)"),
+        ("-y1 ~ x", "I(- y1)"),
+        ("y1^2 ~ x", "I(y1**2)"),
+        ("y2 + y1 / size ~ x", "I(y1 / size)"),
+        ("y1 * y2 ~ x", "I(y1 * y2)"),
+        ("y1 ~ I(x^2)", "Write I(x**2)"),
+        ("y1 ~ factor(day)", "Write C(day)"),
+        ("y1 ~ as.factor(day)", "Write C(day)"),
+        ("y1 ~ ns(x, 4)", "Write cr(x, df=5)"),
+        ("cbind(y1, y2) ~ x", "Write y1 + y2"),
+    ],
+)
+def test_a_formula_that_would_not_mean_what_it_says_is_refused_with_one_that_does(formula, advice):
+    with pytest.raises(InputError, match=re.escape(advice)):
+        mcqr_dist.fit(TABLE, formula)
+
+
+def test_a_minus_sign_matches_names_as_other_terms_do(tmp_path):
+    table = TABLE.rename(columns=str.upper)
+    assert list(matrix("y1 ~ . - y1 - y2 - g - day - h + size", tmp_path, table)) == ["X", "SIZE"]
+
+
+WIDE = pd.DataFrame(np.random.default_rng(0).integers(0, 2, (40, 61)), columns=["y", *(f"x{j}" for j in range(60))])
+
+
+@pytest.mark.parametrize(
+    "right",
+    [
+        "(.)**4",
+        "((x1+x2+x3)**20)",
+        "((.)**2)**4",
+        ".*.*.*.",
+        "*".join(WIDE.columns[1:]),
+        ":".join(f"C(x{j})" for j in range(30)),
+    ],
+    ids=lambda right: right[:16],
+)
+def test_a_formula_that_explodes_is_refused_at_once(right):
+    start = time.process_time()
+    with pytest.raises(InputError, match="limit is 1,000|go up to 4"):
+        mcqr_dist.fit(WIDE, f"y ~ {right}")
+    assert time.process_time() - start < 1
+
+
+def test_a_sum_of_a_thousand_names_is_understood():
+    names = [f"x{j}" for j in range(1000)]
+    assert parse_formula("y ~ " + " + ".join(names)).columns() == ["y", *names]
+
+
+def test_a_test_shows_its_equations_and_a_bare_name_is_the_main_effect():
+    fit = mcqr_dist.fit(TABLE, "y1 ~ x + size + C(g) * C(h, reference=1)")
+    total, joint = fit.test("x + size"), fit.test("x, size")
+    assert (total.df, total.equations) == (1, ["y1[x] + y1[size] = 0"])
+    assert (joint.df, joint.equations) == (2, ["y1[x] = 0", "y1[size] = 0"])
+    assert "y1[x] + y1[size] = 0" in str(total)
+    assert fit.test("x = 2*size + 1").equations == ["y1[x] - 2*y1[size] = 1"]
+    assert fit.test("g").equations == ["y1[C(g)[T.north]] = 0", "y1[C(g)[T.west]] = 0"]
+    assert fit.test("h").df == fit.test("C(h)").df == 2
 
 
 @pytest.mark.parametrize("code", ["open({path!r}, 'w')", "I(x.to_csv({path!r}))", "np.save({path!r}, x)"])

@@ -1,6 +1,6 @@
 """The commands that make data and fits."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import click
 
@@ -17,7 +17,7 @@ from mcqr_dist_cli.shared import finish, formula_option, given, json_option, opt
 @options_of(FitOptions)
 @out_option
 @json_option
-def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
+def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Unpack[FitOptions]) -> None:
     """Fit DATA, a zarr group or a table, and print the coefficients."""
     with progress_display() as progress:
         result = mcqr_dist.fit(data, formula, out=out, progress=progress, **given(options))
@@ -45,7 +45,7 @@ def compare(data: str, formula: str | None, as_json: bool, **options: Any) -> No
 @click.argument("out", metavar="OUT.zarr")
 @click.option("--formula", metavar="F", required=True, help='The model, such as "y1 + y2 ~ x + C(g)".')
 @options_of(DataOptions)
-def convert(table: str, out: str, formula: str, **options: Any) -> None:
+def convert(table: str, out: str, formula: str, **options: Unpack[DataOptions]) -> None:
     """Encode TABLE once into a new zarr group, which fits read in parallel."""
     with progress_display() as progress:
         made = mcqr_dist.convert(table, out, formula, progress=progress, **options)

@@ -51,7 +51,7 @@ def merge(parts: tuple[str, ...], out: str | None, as_json: bool) -> None:
 @click.argument("hypothesis")
 @json_option
 def test(fit: str, hypothesis: str, as_json: bool) -> None:
-    """Wald test of a term, such as "C(g)", or of equations, such as "y1[x] = y2[x]"."""
+    """Wald test of a term, such as "C(g)", or of equations, such as "y1[x] = y2[x]". "a, b" tests both at once."""
     result = mcqr_dist.load(fit).test(hypothesis)
     if as_json:
         echo_json(result.to_dict())

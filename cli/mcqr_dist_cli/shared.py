@@ -2,9 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import TypeVar, cast
 
 import click
 from click.core import ParameterSource
@@ -16,13 +16,14 @@ from mcqr_dist.text import printable
 
 NOT_CONVERGED = 3
 
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+CommandBody = Callable[..., None]
+Keywords = TypeVar("Keywords", bound=Mapping[str, object])
 
 
-def options_of(kind: type, *only: str) -> Decorator:
+def options_of(kind: type, *only: str) -> Callable[[CommandBody], CommandBody]:
     """A click option for each documented key of a TypedDict of options, or for those named."""
 
-    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(command: CommandBody) -> CommandBody:
         for name, option in reversed(_documented(kind).items()):
             if not option.help or (only and name not in only):
                 continue
@@ -57,10 +58,10 @@ def _documented(kind: type) -> dict[str, Option]:
     }
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
+def given(options: Keywords) -> Keywords:
     """The options that the user typed. Defaults belong to the library."""
     source = click.get_current_context().get_parameter_source
-    return {name: value for name, value in options.items() if source(name) != ParameterSource.DEFAULT}
+    return cast(Keywords, {name: value for name, value in options.items() if source(name) != ParameterSource.DEFAULT})
 
 
 formula_option = click.option("--formula", metavar="F", help='The model for a table, such as "y1 + y2 ~ x + C(g)".')
@@ -69,7 +70,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 out_option = click.option("--out", metavar="FILE", help="Save the result as JSON.")
 
 
-def echo_json(value: Any) -> None:
+def echo_json(value: object) -> None:
     click.echo(json.dumps(value, indent=1, allow_nan=False))
 
 

@@ -1,11 +1,11 @@
 """The commands that use a saved fit."""
 
-from typing import Any
+from typing import Unpack
 
 import click
 
 import mcqr_dist
-from mcqr_dist.options import FORMATS, ReadOptions
+from mcqr_dist.options import FORMATS, IntervalKind, ReadOptions, TableFormat
 from mcqr_dist.text import aligned, outlier_cells, printable
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import echo_json, interval_option, json_option, options_of
@@ -25,7 +25,7 @@ def _load(path: str) -> "mcqr_dist.Fit":
 @click.option("--format", "style", type=click.Choice(FORMATS), default="table", show_default=True)
 @click.option("--level", type=float, help="Another confidence level.")
 @interval_option
-def summary(fit: str, style: str, level: float | None, interval: str | None) -> None:
+def summary(fit: str, style: TableFormat, level: float | None, interval: IntervalKind | None) -> None:
     """Print a saved fit's coefficients, beside least squares."""
     result = _load(fit)
     click.echo(
@@ -38,7 +38,7 @@ def summary(fit: str, style: str, level: float | None, interval: str | None) -> 
 @click.argument("data")
 @click.option("--out", required=True, metavar="FILE", help="A .csv, .parquet or .zarr path.")
 @reading_options
-def predict(fit: str, data: str, out: str, **reading: Any) -> None:
+def predict(fit: str, data: str, out: str, **reading: Unpack[ReadOptions]) -> None:
     """Write predictions for DATA, with residuals and ranks if it holds the responses."""
     with progress_display() as progress:
         rows = _load(fit).write_predictions(data, out, progress=progress, **reading)
@@ -51,7 +51,7 @@ def predict(fit: str, data: str, out: str, **reading: Any) -> None:
 @click.option("--top", default=10, show_default=True, metavar="K")
 @reading_options
 @json_option
-def outliers(fit: str, data: str, top: int, as_json: bool, **reading: Any) -> None:
+def outliers(fit: str, data: str, top: int, as_json: bool, **reading: Unpack[ReadOptions]) -> None:
     """List the rows of DATA that the fit explains worst. Rows count from 0."""
     with progress_display() as progress:
         worst = _load(fit).outliers(data, top, progress=progress, **reading)
@@ -66,7 +66,7 @@ def outliers(fit: str, data: str, top: int, as_json: bool, **reading: Any) -> No
 @click.argument("data")
 @click.option("--out", required=True, metavar="FILE.html")
 @reading_options
-def report(fit: str, data: str, out: str, **reading: Any) -> None:
+def report(fit: str, data: str, out: str, **reading: Unpack[ReadOptions]) -> None:
     """Write a self-contained HTML page about the fit on DATA."""
     with progress_display() as progress:
         _load(fit).report(data, out, progress=progress, **reading)

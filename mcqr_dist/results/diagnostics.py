@@ -12,7 +12,7 @@ from mcqr_dist.model.design import centred
 from mcqr_dist.model.pilot import scales_of
 from mcqr_dist.randomness import uniform
 from mcqr_dist.results.applying import Application, Applied
-from mcqr_dist.results.record import Record
+from mcqr_dist.results.record import Outlier, Record
 
 LEVELS = (0.5, 0.9, 0.99)
 
@@ -20,7 +20,7 @@ _FAR_RANK = 0.99  # ranks saturate, so rows beyond this one are ordered by dista
 _SAMPLE_ROWS = 3000
 _LEVERAGE_ROWS = 20
 
-Scored = list[tuple[float, dict[str, Any]]]
+Scored = list[tuple[float, Outlier]]
 
 
 def _largest(values: Floats, count: int) -> Any:
@@ -54,7 +54,7 @@ def _merged(earlier: Scored, later: Scored, top: int) -> Scored:
     return sorted(earlier + later, key=lambda item: (-item[0], item[1]["row"]))[:top]
 
 
-def find_outliers(fit: Record, application: Application, top: int) -> list[dict[str, Any]]:
+def find_outliers(fit: Record, application: Application, top: int) -> list[Outlier]:
     worst: Scored = []
     for found in application.map(lambda applied: _worst(fit, top, applied), True):
         worst = _merged(worst, found, top)
@@ -65,7 +65,7 @@ def find_outliers(fit: Record, application: Application, top: int) -> list[dict[
 class Survey:
     n_rows: int
     inside: Floats  # the share of the rows within the region at each of LEVELS
-    outliers: list[dict[str, Any]]
+    outliers: list[Outlier]
     index: Floats  # of a random sample of the rows and those of highest leverage
     leverage: Floats
     distance: Floats

@@ -6,15 +6,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, write_text
-from mcqr_dist.options import ReadOptions, require_count, require_known, require_level
+from mcqr_dist.options import IntervalKind, ReadOptions, TableFormat, require_count, require_known, require_level
 from mcqr_dist.progress import Listener, silent
 from mcqr_dist.results import tables, uncertainty
 from mcqr_dist.results.hypotheses import WaldTest, test_hypothesis
-from mcqr_dist.results.record import Record
+from mcqr_dist.results.record import Outlier, Record
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,12 +27,28 @@ if TYPE_CHECKING:
 MAX_OUTLIERS = 100_000
 
 
+class ApplyOptions(ReadOptions, total=False):
+    """The keywords of the methods that take data: how to read it, and what to call as its rows go by."""
+
+    progress: Listener
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Fit(Record):
-    """A fitted model, y ≈ intercept + coef·x. Every key of the saved JSON is an attribute.
+    """A fitted model, y ≈ intercept + coef·x, for d responses and p covariates.
 
-    Methods that take `data` take anything that `fit` does, and `predict` also X alone. They stream, and accept
-    `progress` and `allow_missing_chunks`. A row with a missing value gives NaN, and lies in no region.
+    Every key of the saved JSON is an attribute; docs/formats.md lists them all. Methods that take `data` take anything
+    that `fit` does, and stream it. A row with a missing value gives NaN, and lies in no region.
+
+    Attributes
+    ----------
+    responses, covariates : list of str
+    coef, std_error, ci_lower, ci_upper : ndarray (d, p)
+        The slopes in the data's units, their standard errors, and their intervals at `level`.
+    intercept : ndarray (d,)
+    converged : bool
+    notes : list of str
+        The fit's warnings.
     """
 
     @property
@@ -40,15 +57,35 @@ class Fit(Record):
         errors = self.all_std_errors.ravel()
         return self.correlation * np.outer(errors, errors)
 
-    def with_intervals(self, level: float | None = None, kind: str | None = None) -> "Fit":
-        """The same fit with intervals at another level, or of another kind: percentile, normal or simultaneous."""
+    def with_intervals(self, level: float | None = None, kind: IntervalKind | None = None) -> "Fit":
+        """The same fit with other confidence intervals.
+
+        Parameters
+        ----------
+        level : float, optional
+            Between 0 and 1. By default it stays.
+        kind : {"normal", "percentile", "simultaneous"}, optional
+            By default it stays. Percentile intervals need a bootstrap.
+        """
         return uncertainty.with_intervals(self, level, kind)
 
     def test(self, hypothesis: str) -> WaldTest:
-        """Test that a term is zero for every response ("C(g)"), or linear equations ("y1[x] = y2[x], y1[z] = 1")."""
+        """Wald test of terms or of linear equations.
+
+        Parameters
+        ----------
+        hypothesis : str
+            A term such as "C(g)", which is tested to be zero for every response, or an equation such as
+            "y1[x] = y2[x]". Commas join them: "a, b" tests that both are zero, and "a + b" that their sum is.
+
+        Returns
+        -------
+        WaldTest
+            The F statistic, its degrees of freedom, the p-value, and the equations tested.
+        """
         return test_hypothesis(self, hypothesis)
 
-    def summary(self, format: str = "table") -> str:
+    def summary(self, format: TableFormat = "table") -> str:
         """The coefficients beside least squares, as "table", "csv", "markdown" or "latex"."""
         return tables.render(self, format)
 
@@ -58,26 +95,74 @@ class Fit(Record):
 
         return pd.DataFrame(tables.columns(self))
 
-    def predict(self, data: Any, **reading: Any) -> Floats:
-        """intercept + coef·x for each row (n, d)."""
+    def predict(self, data: object, **reading: Unpack[ApplyOptions]) -> Floats:
+        """intercept + coef·x for each row.
+
+        Parameters
+        ----------
+        data : path, table, store, pair (X, Y), or X alone
+        **reading
+            `progress`, and the options of `fit` that say how to read data, such as `separator`.
+
+        Returns
+        -------
+        ndarray (n, d)
+        """
         return self._each_row(data, reading, False, lambda rows: rows.predictions.T).reshape(-1, len(self.responses))
 
-    def write_predictions(self, data: Any, out: PathLike, **reading: Any) -> int:
-        """Stream row numbers, predictions, residuals and ranks to .csv, .parquet or .zarr. Returns the row count."""
+    def write_predictions(self, data: object, out: PathLike, **reading: Unpack[ApplyOptions]) -> int:
+        """Stream row numbers and predictions to a file, with residuals and ranks if `data` holds the responses.
+
+        Parameters
+        ----------
+        data, **reading
+            As for `predict`.
+        out : path
+            Ends in .csv, .parquet or .zarr. An existing file is replaced only if it holds predictions.
+
+        Returns
+        -------
+        int
+            The number of rows written.
+        """
         guard_output(out, "predictions", data)
         return self._apply(data, **reading).write(out)
 
-    def ranks(self, data: Any, **reading: Any) -> Floats:
-        """Each row's centre-outward rank (n,): about the share of the fitted rows that lie further in."""
+    def ranks(self, data: object, **reading: Unpack[ApplyOptions]) -> Floats:
+        """Each row's centre-outward rank.
+
+        Returns
+        -------
+        ndarray (n,)
+            From 0 to 1: about the share of the fitted rows that lie further in.
+        """
         return self._each_row(data, reading, True, lambda rows: self._region.rank(rows.measures[0]))
 
-    def in_region(self, data: Any, level: float = 0.9, **reading: Any) -> Any:
-        """Whether each row's responses lie in the bounded region that holds `level` of rows like the fitted ones."""
+    def in_region(self, data: object, level: float = 0.9, **reading: Unpack[ApplyOptions]) -> NDArray[np.bool]:
+        """Whether each row's responses lie in the bounded region that holds `level` of rows like the fitted ones.
+
+        Returns
+        -------
+        ndarray (n,) of bool
+        """
         require_level(level)
-        return self._each_row(data, reading, True, lambda rows: rows.measures[0] <= self._region.radius(level)) > 0
+        return self._each_row(data, reading, True, lambda rows: rows.measures[0]) <= self._region.radius(level)
 
     def contours(self, level: float = 0.9, responses: tuple[str, str] | None = None) -> list[Floats]:
-        """The region's outline as closed curves (points, 2) of two responses' residuals, with any others at zero."""
+        """The outline of the region of residuals.
+
+        Parameters
+        ----------
+        level : float
+            The share of rows that the region holds.
+        responses : pair of str, optional
+            By default the first two. The residuals of any others are held at zero.
+
+        Returns
+        -------
+        list of ndarray (points, 2)
+            Closed curves.
+        """
         from mcqr_dist.results.contours import contour
 
         require_level(level)
@@ -86,22 +171,36 @@ class Fit(Record):
             raise InputError(f"Contours need two different responses from among {', '.join(self.responses)}.")
         return contour(self._region, level, (self.responses.index(names[0]), self.responses.index(names[1])))
 
-    def outliers(self, data: Any, top: int = 10, **reading: Any) -> list[dict[str, Any]]:
-        """The worst rows, worst first: `row`, `rank`, `distance`, the `response` at fault, `residuals` and `values`."""
+    def outliers(self, data: object, top: int = 10, **reading: Unpack[ApplyOptions]) -> list[Outlier]:
+        """The `top` rows that the fit explains worst, worst first.
+
+        Returns
+        -------
+        list of dict
+            Each has `row`, `rank`, `distance`, the `response` at fault, `residuals` and `values`.
+        """
         from mcqr_dist.results.diagnostics import find_outliers
 
         require_count("top", top, 1, MAX_OUTLIERS)
         return find_outliers(self, self._apply(data, **reading), top)
 
-    def plot(self, data: Any = None, **reading: Any) -> "Figure":
+    def plot(self, data: object = None, **reading: Unpack[ApplyOptions]) -> "Figure":
         """A matplotlib figure of the coefficients and the regions, with the residuals of `data` if it is given."""
         from mcqr_dist.results.diagnostics import survey
         from mcqr_dist.results.plots import overview
 
         return overview(self, self._region, None if data is None else survey(self, self._apply(data, **reading), 1))
 
-    def report(self, data: Any, out: PathLike, **reading: Any) -> None:
-        """Write one self-contained HTML page about the fit on `data`."""
+    def report(self, data: object, out: PathLike, **reading: Unpack[ApplyOptions]) -> None:
+        """Write one self-contained HTML page about the fit on `data`.
+
+        Parameters
+        ----------
+        data, **reading
+            As for `predict`, but with the responses.
+        out : path
+            An existing file is replaced only if it is such a report.
+        """
         from mcqr_dist.results.diagnostics import survey
         from mcqr_dist.results.pages import report_page
 
@@ -114,15 +213,17 @@ class Fit(Record):
 
         return Region.from_dict(dict(self.transport), len(self.responses))
 
-    def _apply(self, data: Any, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
+    def _apply(self, data: object, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
         from mcqr_dist.results.applying import Application, Model
 
         require_known(ReadOptions, reading, "The reading")
         model = Model(self.covariates, self.responses, cast(Any, self.encoding))
         return Application(data, model, self.estimates, self._region, reading, progress)
 
-    def _each_row(self, data: Any, reading: dict[str, Any], responses: bool, value: Callable[["Applied"], Any]) -> Any:
-        return np.concatenate([*self._apply(data, **reading).map(value, responses)] or [[]])
+    def _each_row(
+        self, data: object, reading: ApplyOptions, responses: bool, value: Callable[["Applied"], Floats]
+    ) -> Floats:
+        return np.concatenate([*self._apply(data, **reading).map(value, responses)] or [np.empty(0)])
 
     def __repr__(self) -> str:
         return self.summary()

@@ -3,7 +3,6 @@
 import re
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
-from typing import Any
 
 import numpy as np
 
@@ -14,28 +13,52 @@ from mcqr_dist.results.record import Record
 from mcqr_dist.results.tables import INTERCEPT
 from mcqr_dist.text import printable
 
+_SHOWN_EQUATIONS = 6
+
 
 @dataclass(frozen=True)
 class WaldTest:
+    """An F test that all of `equations` hold."""
+
     hypothesis: str
     statistic: float  # F
     df: int
     df_denominator: float
     p_value: float
+    equations: list[str]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return asdict(self)
 
     def __str__(self) -> str:
         p = "< 1e-300" if self.p_value < 1e-300 else f"= {self.p_value:.3g}"
-        return f"{printable(self.hypothesis)}: F({self.df}, {self.df_denominator:.0f}) = {self.statistic:.4g}, p {p}"
+        lines = [f"{self.hypothesis}: F({self.df}, {self.df_denominator:.0f}) = {self.statistic:.4g}, p {p}"]
+        lines += ["Tested jointly:" if len(self.equations) > 1 else "Tested:"]
+        lines += [f"  {equation}" for equation in self.equations[:_SHOWN_EQUATIONS]]
+        if (more := len(self.equations) - _SHOWN_EQUATIONS) > 0:
+            lines.append(f"  and {more:,} more")
+        return "\n".join(map(printable, lines))
 
 
 def test_hypothesis(fit: Record, hypothesis: str) -> WaldTest:
     matrix, values = _restrictions(fit, hypothesis)
-    estimates, errors = fit.estimates.ravel(), fit.all_std_errors.ravel()
+    used = np.flatnonzero(matrix.any(axis=0))
+    names = np.array([f"{response}[{term}]" for response in fit.responses for term in (INTERCEPT, *fit.covariates)])
+    matrix, names, correlation = matrix[:, used], names[used], fit.correlation[np.ix_(used, used)]
+    estimates, errors = fit.estimates.ravel()[used], fit.all_std_errors.ravel()[used]
     freedom, noise = fit.degrees_of_freedom, fit.errors["shape_noise"]
-    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, fit.correlation, freedom, noise))
+    if len(unknown := names[np.isnan(estimates + errors + correlation.sum(axis=0) + freedom + noise)]):
+        raise InputError(f"{unknown[0]} cannot be tested, because the fit does not say how uncertain it is.")
+    equations = [_equation(row, names, value) for row, value in zip(matrix, values, strict=True)]
+    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, correlation, freedom, noise), equations)
+
+
+def _equation(weights: Floats, names: np.ndarray, value: float) -> str:
+    parts = (
+        ("- " if weight < 0 else "+ ") + ("" if abs(weight) == 1 else f"{abs(weight):g}*") + name
+        for weight, name in zip(weights[weights != 0], names[weights != 0], strict=True)
+    )
+    return f"{' '.join(parts).removeprefix('+ ')} = {value + 0:g}"
 
 
 def _squeezed(text: str) -> str:
@@ -46,11 +69,13 @@ def _names(fit: Record) -> dict[str, list[int]]:
     """Every name that a hypothesis may use, with the positions of the estimates that it stands for."""
     width = 1 + len(fit.covariates)
     terms: dict[str, list[int]] = {}
+    nicknames: dict[str, set[str]] = {}  # such as g and C(g) for C(g, reference='a'), or x and bs(x) for bs(x, df=5)
     for position, covariate in enumerate(fit.encoding["covariates"] if fit.encoding else [], 1):
-        terms.setdefault(covariate["term"], []).append(position)
-    terms = {
-        re.sub(r"^C\(([^,()]*).*\)$", short, term): at for short in (r"\1", r"C(\1)") for term, at in terms.items()
-    } | terms
+        terms.setdefault(term := covariate["term"], []).append(position)
+        if call := re.fullmatch(r"(C|bs|cr|poly)\(([^,()]*)(,((?!\):).)*)?\)", term):
+            for nickname in (call[2], f"{call[1]}({call[2]})"):
+                nicknames.setdefault(nickname, set()).add(term)
+    terms = {nickname: terms[meant.pop()] for nickname, meant in nicknames.items() if len(meant) == 1} | terms
     terms |= {"intercept": [0], "Intercept": [0], INTERCEPT: [0]} | {
         name: [j] for j, name in enumerate(fit.covariates, 1)
     }
@@ -97,6 +122,6 @@ def _restrictions(fit: Record, hypothesis: str) -> tuple[Floats, Floats]:
             for at in zip(*positions, strict=True):
                 rows.append(np.bincount(at, linear.constraint_matrix[0, used], fit.estimates.size))
                 values.append(linear.constraint_values[0])
-    if not rows:
+    if not np.any(rows):
         raise InputError(f"{hypothesis!r} says nothing about the coefficients.")
     return np.array(rows), np.array(values, float)

@@ -4,7 +4,7 @@ To add a field, declare it here. Its default is what files of earlier formats ge
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Annotated, Any, Self, TypedDict
 
 import numpy as np
@@ -20,6 +20,17 @@ FORMAT_VERSION = 1
 
 Setting = str | bool | int | float | list[str | list[float]] | None
 Vector = Annotated[list[float], Meta(min_length=1)]
+
+
+class Outlier(TypedDict):
+    """A row that a fit explains badly."""
+
+    row: int  # its position in the data, from 0
+    rank: float
+    distance: float  # the length of its standardised residual
+    response: str  # the one at fault
+    residuals: dict[str, float]
+    values: dict[str, str | float | None]
 
 
 class SavedCertificate(TypedDict):
@@ -79,9 +90,9 @@ class SavedTransport(TypedDict):
     radii: Vector
 
 
-def _array(*shape: str, **keywords: Any) -> Any:
+def _array(*shape: str, default: object = MISSING) -> Any:
     """A field that holds an array, with d, p, k = d·(1 + p) and B replicates standing for its lengths."""
-    return field(metadata={"shape": shape}, **keywords)
+    return field(metadata={"shape": shape}, default=default)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -145,6 +156,7 @@ class Record:
         return {item.name: plain(getattr(self, item.name)) for item in fields(self)}
 
     def to_json(self) -> str:
+        """The text that `save` writes."""
         return json_text(self.to_dict()) + "\n"
 
     def save(self, path: PathLike) -> None:

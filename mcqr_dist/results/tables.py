@@ -7,14 +7,14 @@ import numpy as np
 from scipy.special import stdtr
 
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import FORMATS
+from mcqr_dist.options import FORMATS, TableFormat
 from mcqr_dist.results.record import Record
 from mcqr_dist.text import aligned, csv_line, printable, rows_used
 
 INTERCEPT = "(intercept)"
 
 
-def columns(fit: Record) -> dict[str, list]:
+def columns(fit: Record) -> dict[str, list[str] | list[float]]:
     """One row for each response and term, intercept first."""
     numbers = {
         name: np.column_stack([getattr(fit, first), getattr(fit, rest)]).ravel()
@@ -63,7 +63,7 @@ def facts(fit: Record) -> list[str]:
     ]
 
 
-def render(fit: Record, style: str) -> str:
+def render(fit: Record, style: TableFormat) -> str:
     match style:
         case "table":
             return aligned(cells(fit), 2) + "\n\n" + "\n".join(map(printable, facts(fit)))

@@ -1,7 +1,8 @@
 """A formula with its levels and learnt constants: all that is needed to turn any table's rows into X and Y."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from mcqr_dist.data.tables.batches import Batch, Use
 from mcqr_dist.data.tables.cells import Labels
 from mcqr_dist.data.tables.table import matching
 from mcqr_dist.errors import InputError
+from mcqr_dist.files import plain
+from mcqr_dist.saved import SavedEncoding, SavedVariable, checked
 
 
 @dataclass(eq=False)
@@ -24,6 +27,7 @@ class Variable:
     def __post_init__(self) -> None:
         bare = Expression(column(self.text, self.kind), self.kind == "labels")
         self.expression = parse_expression(self.text) if self.kind == "expression" else bare
+        self.order: dict[str, None] = {}  # the levels as an ordered Categorical declares them, while they are learnt
 
     def codes(self, labels: Labels, start: int, strict: bool) -> Integers:
         """Each row's position among the levels, or -1. If `strict`, a label that is no level is an error."""
@@ -45,7 +49,7 @@ class Variable:
 class Covariate(NamedTuple):
     name: str
     term: str
-    parts: list[tuple[int, int | None]]  # a product of variables, each with its level or degree if it has several
+    parts: list[tuple[int, int | None]]  # a product of variables, each with its level or column if it has several
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class Encoding:
     def y(self, batch: Batch) -> Floats:
         return np.array([self.variables[at].expression.root.value(batch) for at in self.responses]).T
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> SavedEncoding:
         variables = [
             {
                 "text": v.text,
@@ -107,27 +111,43 @@ class Encoding:
             for v in self.variables
         ]
         covariates = [covariate._asdict() for covariate in self.covariates]
-        return {"formula": self.formula, "variables": variables, "responses": self.responses, "covariates": covariates}
+        return plain(vars(self) | {"variables": variables, "covariates": covariates})
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Encoding":
+    def from_dict(cls, given: Mapping[str, object]) -> "Encoding":
         """Rebuild a saved encoding. It may come from anyone, so its expressions go through the same parser."""
+        saved = checked(given, SavedEncoding, "The encoding", "a saved formula")
         try:
-            variables = []
-            for item in saved["variables"]:
-                if item["kind"] not in ("numbers", "labels", "expression"):
-                    raise ValueError(f"unknown kind {item['kind']!r}")
-                variables.append(variable := Variable(item["text"], item["kind"], item["levels"]))
-                if variable.expression.is_factor != isinstance(variable.levels, list):
-                    raise ValueError(f"the levels of {variable.text} do not suit it")
-                for node, state in zip(variable.expression.root.learners(), item["learnt"], strict=True):
-                    node.state = np.array(state, float).tolist()
-            encoding = cls(
-                saved["formula"], variables, saved["responses"], [Covariate(**c) for c in saved["covariates"]]
-            )
-            encoding.uses(encoding.predictors + encoding.responses)
+            variables = [*map(_variable, saved["variables"])]
+            covariates = [
+                Covariate(item["name"], item["term"], [_part(variables, part) for part in item["parts"]])
+                for item in saved["covariates"]
+            ]
+            if any(at >= len(variables) or variables[at].expression.width for at in saved["responses"]):
+                raise ValueError("a response is not one of its variables")
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, IndexError) as error:
-            raise InputError(f"The saved formula is damaged: {error!r}.") from error
-        return encoding
+        except ValueError as error:
+            raise InputError(f"The saved formula is damaged: {error}.") from error
+        return cls(saved["formula"], variables, saved["responses"], covariates)
+
+
+def _variable(saved: SavedVariable) -> Variable:
+    variable = Variable(saved["text"], saved["kind"], saved["levels"])
+    if variable.expression.is_factor != (variable.levels is not None):
+        raise ValueError(f"the levels of {variable.text} do not suit it")
+    for node, state in zip(variable.expression.root.learners(), saved["learnt"], strict=True):
+        node.state = np.array(state, float)
+        if node.state.shape != node.detail or (node.operation in ("bs", "cr") and min(np.diff(node.state)) <= 0):
+            raise ValueError(f"the constants of {variable.text} do not suit it")
+    return variable
+
+
+def _part(variables: list[Variable], saved: list[int | None]) -> tuple[int, int | None]:
+    at, component = saved
+    if at is None or at >= len(variables):
+        raise ValueError("a covariate is not made of its variables")
+    count = len(variables[at].levels or ()) or variables[at].expression.width
+    if component not in (range(count) if count else [None]):
+        raise ValueError(f"{variables[at].text} has no column {component}")
+    return at, component

@@ -7,8 +7,10 @@ from math import prod
 
 import numpy as np
 
+from mcqr_dist.arrays import Floats
 from mcqr_dist.data.formulas.encoding import Covariate, Variable
-from mcqr_dist.data.formulas.expressions import Node, powers
+from mcqr_dist.data.formulas.expressions import powers
+from mcqr_dist.data.formulas.splines import Tally
 from mcqr_dist.data.formulas.syntax import Name, Syntax, full_rank_parts
 from mcqr_dist.data.tables.batches import Batch
 from mcqr_dist.data.tables.table import fold, matching, quoted
@@ -19,36 +21,57 @@ RARE_ROWS = 10
 
 
 def learn_constants(variables: Iterable[Variable], batches: Iterable[Batch]) -> None:
-    """Give center, scale and poly their state, from every finite value. Each level of nesting costs a pass."""
-    waiting = [(node, v.text) for v in variables for node in v.expression.root.learners()]
+    """Give center, scale, poly, bs and cr their state, from every finite value. Each level of nesting costs a pass."""
+    waiting = {node: v.text for v in variables for node in v.expression.root.learners()}
     while waiting:
-        ready = [(node, text) for node, text in waiting if all(n.state for n in node.inputs[0].learners())]
-        shifts, grams = dict[Node, float](), dict[Node, np.ndarray]()
+        ready = [node for node in waiting if not waiting.keys() & node.inputs[0].learners()]
+        sums = {node: Tally() if node.operation in ("bs", "cr") else _PowerSums(node.width) for node in ready}
         for batch in batches:
-            for node, _ in ready:
+            for node in ready:
                 values = node.inputs[0].value(batch)
                 if len(values := values[np.isfinite(values)]):
-                    shift = shifts.setdefault(node, 0.0 if node.detail else float(np.median(values)))
-                    basis = powers(values - shift, node.detail or 1)
-                    grams[node] = grams.get(node, 0) + basis @ basis.T
-        for node, text in ready:
-            try:
-                gram = grams[node]
-                factor = np.linalg.cholesky(gram)
-            except (KeyError, np.linalg.LinAlgError) as error:
-                raise InputError(f"{text} has too few different values in the table.") from error
-            if node.operation == "poly":  # orthonormal over the table, as in R
-                node.state = np.linalg.inv(factor)[1:].tolist()
+                    sums[node].add(values)
+        for node, summed in sums.items():
+            text = waiting.pop(node)
+            if isinstance(summed, _PowerSums):
+                node.state = summed.constants(text)
+            elif (distinct := summed.distinct()) > node.width:
+                node.state = np.array(summed.knots(*node.detail))
             else:
-                node.state = [
-                    shifts[node] + float(gram[0, 1] / gram[0, 0]),
-                    float(factor[1, 1] / np.sqrt(gram[0, 0] - 1)),
-                ]
-        waiting = [item for item in waiting if item not in ready]
+                raise InputError(
+                    f"{text} needs {node.width + 1} different values, and the table has {distinct}. "
+                    "Lower df, or give each value a level with C()."
+                )
+
+
+class _PowerSums:
+    """Sums of products of a column's powers: up to `degree` for poly, or with degree 0 for its mean and spread."""
+
+    def __init__(self, degree: int) -> None:
+        self.degree, self.shift = degree, 0.0
+        self.gram = np.zeros((max(degree, 1) + 1,) * 2)
+
+    def add(self, values: Floats) -> None:
+        if not self.degree and not self.gram.any():
+            self.shift = float(np.median(values))
+        basis = powers(values - self.shift, self.degree or 1)
+        self.gram += basis @ basis.T
+
+    def constants(self, text: str) -> Floats:
+        try:
+            factor = np.linalg.cholesky(self.gram)
+        except np.linalg.LinAlgError as error:
+            raise InputError(f"{text} has too few different values in the table.") from error
+        if self.degree:  # orthonormal over the table, as in R
+            return np.linalg.inv(factor)[1:]
+        count, total = self.gram[0]
+        return np.array([self.shift + total / count, factor[1, 1] / np.sqrt(count - 1)])
 
 
 def count_levels(variable: Variable, batch: Batch, usable: np.ndarray, counts: Counter[str]) -> None:
     labels = variable.expression.root.value(batch)
+    if labels.ordered:
+        variable.order |= dict.fromkeys(labels.names)
     tally = np.bincount(labels.codes[usable], minlength=len(labels.names))
     counts.update({labels.names[code]: int(tally[code]) for code in np.flatnonzero(tally)})
     if len(counts) > MAX_COVARIATES:
@@ -73,6 +96,8 @@ def set_levels(variable: Variable, counts: Counter[str]) -> list[str]:
                 f"{variable.text} has both {one!r} and {other!r}. Write C(lower({name})) if they are one level, "
                 f"or C({name}, match_case=True) if they are two."
             )
+    if variable.order.keys() >= counts.keys():
+        levels = [level for level in variable.order if level in counts]
     if (wanted := variable.expression.reference) is not None:
         if len(found := matching(wanted, levels)) != 1:
             raise InputError(f"{variable.text} has no level {wanted!r}. Its levels are {', '.join(levels[:30])}.")
@@ -94,11 +119,17 @@ def make_covariates(syntax: Syntax, variables: dict[Name, Variable]) -> list[Cov
         if variable.levels is not None:
             mark = "T." if reduced else ""
             return [(f"{name.text}[{mark}{level}]", (at, j)) for j, level in enumerate(variable.levels)][reduced:]
-        if (root := variable.expression.root).operation == "poly":
-            return [(f"{name.text}[{j + 1}]", (at, j)) for j in range(root.detail)]
+        if width := variable.expression.width:
+            return [(f"{name.text}[{j + 1}]", (at, j)) for j in range(width)]
         return [(name.text, (at, None))]
 
     factors = {name for name, variable in variables.items() if variable.levels is not None}
+    for text, names in syntax.nestings.items():
+        if factors.isdisjoint(names):
+            raise InputError(f"In the formula, {text} would nest numbers in numbers. For a ratio, write I({text}).")
+    for term in syntax.terms:  # it spans every cell of its factors, and finding its parts takes as long as that
+        if (cells := prod(len(choices(name, False)) for name in term)) - 1 > MAX_COVARIATES:
+            require_shape(cells - 1, len(syntax.responses))
     products = [
         (":".join(name.text for name in term), [choices(*part) for part in parts])
         for term, spans in zip(syntax.terms, full_rank_parts(syntax.terms, factors), strict=True)

@@ -1,19 +1,30 @@
-"""A formula's terms, and which of their factors drop a level. formulaic does the algebra and sees no data."""
+"""A formula's terms, and which of their factors drop a level.
+
+formulaic parses the text, and the algebra is done here: where its operators would quietly absorb or drop what was
+written, as in x + x^2 or y - z ~ x, the formula is refused with the spelling that does what it seems to say.
+"""
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import product
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
 from formulaic import Formula
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.types import ASTNode, Token
 
 from mcqr_dist.data.formulas.expressions import parse_expression
+from mcqr_dist.data.tables.table import matching, quoted
 from mcqr_dist.errors import InputError
+from mcqr_dist.options import MAX_COVARIATES
 
 _MAX_POWER = 4
+_MAX_PRODUCTS = 20 * MAX_COVARIATES  # in one step; a model within the limit needs under 5 for each of its terms
+
+Tree: TypeAlias = ASTNode | Token
 
 
 class Name(NamedTuple):
@@ -22,17 +33,21 @@ class Name(NamedTuple):
 
 
 Term = tuple[Name, ...]
+Terms = dict[frozenset[Name], Term]  # as first written, by the names as the table spells them
 
 
 class Syntax(NamedTuple):
     responses: list[Name]
     terms: list[Term]
+    nestings: dict[str, list[Name]]  # each a/b, with its names; between numbers it was surely meant as a ratio
+    removed: list[Name]  # by a minus sign
 
     def names(self) -> list[Name]:
         return list(dict.fromkeys([*self.responses, *(name for term in self.terms for name in term)]))
 
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for name in self.names() for column in columns_of(name)))
+        """Every column that is named, and so must exist."""
+        return list(dict.fromkeys(column for name in self.names() + self.removed for column in columns_of(name)))
 
 
 def columns_of(name: Name) -> list[str]:
@@ -43,48 +58,196 @@ def parse_formula(formula: str, others: Sequence[str] = ()) -> Syntax:
     """`others` are the columns that a full stop may stand for, if the responses do not use them."""
     if not isinstance(formula, str) or "~" not in formula:
         raise InputError(f'A formula reads "responses ~ covariates", such as "y1 + y2 ~ x + C(g)", not {formula!r}.')
-    if any(int(power) > _MAX_POWER for power in re.findall(r"\)\s*(?:\*\*|\^)\s*(\d+)\s*(?:$|[-+])", formula)):
-        raise InputError(f"Interactions go up to order {_MAX_POWER}. For a power of a number, write I(x**5).")
-
-    def parsed(available: Sequence[str]) -> Any:
-        try:
-            sides = Formula(
-                formula,
-                _parser=DefaultFormulaParser(feature_flags={"twosided"}),
-                _ordering="none",
-                _context={"__formulaic_variables_available__": available},
-            )
-        except (FormulaicError, SyntaxError, ValueError, KeyError, RecursionError) as error:
-            cause = str(error).splitlines()[0].rstrip(".")
-            raise InputError(
-                f"The formula {formula!r} cannot be understood: {cause}. Put a name with spaces in `backticks`."
-            ) from error
-        if not hasattr(sides, "lhs"):
+    if conversion := re.search(r"\bas\.(factor|character|numeric)\(([^()]*)\)", formula):  # Python cannot parse "as"
+        ours = "I" if conversion[1] == "numeric" else "C"
+        raise InputError(f"In the formula, {conversion[0]} is not allowed. Write {ours}({conversion[2]}).")
+    try:
+        parser = DefaultFormulaParser(include_intercept=False)
+        if any(token.kind is Token.Kind.OPERATOR and "|" in token.token for token in parser.get_tokens(formula)):
+            raise InputError("A formula cannot use |. Add C(g) for each group's own level, and use --groups g.")
+        tree = parser.get_ast(formula)
+        if not isinstance(tree, ASTNode) or _symbol(tree) != "~" or len(tree.args) != 2:
             raise InputError(f"The formula {formula!r} has no response before its ~.")
-        return sides
+        left, right = tree.args
+        algebra = _Algebra(others)
+        responses = algebra.responses(left)
+        taken = {algebra.spelling(column) for name in responses for column in columns_of(name)}
+        algebra.others = [Name(column, True) for column in others if column and column not in taken]
+        terms = algebra.added(right)
+    except InputError:
+        raise
+    except (FormulaicError, SyntaxError, ValueError, KeyError, RecursionError) as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise InputError(
+            f"The formula {formula!r} cannot be understood: {cause}. Put a name with spaces in `backticks`."
+        ) from error
+    for name in responses:
+        if any(algebra.key([name]) <= key for key in terms):
+            raise InputError(f"{name.text} is on both sides of the formula.")
+    return Syntax(responses, sorted(terms.values(), key=len), algebra.nestings, algebra.removed)
 
-    responses = _terms(parsed(()).lhs)
-    if any(len(term) != 1 for term in responses):
-        raise InputError("Join the responses with +. For a product or ratio, write I(a * b).")
-    taken = {column.casefold() for [name] in responses for column in columns_of(name)}
-    terms = _terms(parsed([column for column in others if column and column.casefold() not in taken]).rhs)
-    if () not in terms:
-        raise InputError("The intercept is always fitted, because the loss ignores shifts. Remove the 0 or -1.")
-    return Syntax([name for [name] in responses], sorted((term for term in terms if term), key=len))
+
+class _Algebra:
+    def __init__(self, columns: Sequence[str]) -> None:
+        self.columns = columns
+        self.others: list[Name] = []
+        self.nestings: dict[str, list[Name]] = {}
+        self.removed: list[Name] = []
+
+    def spelling(self, column: str) -> str:
+        return [*matching(column, self.columns), column][0]
+
+    def key(self, term: Sequence[Name]) -> frozenset[Name]:
+        return frozenset(Name(self.spelling(name.text), True) if name.is_column else name for name in term)
+
+    def responses(self, side: Tree) -> list[Name]:
+        names = {}
+        for sign, part in _summands(side):
+            if sign == "-" or not _is_name(part):
+                wanted = _spelt(side if sign == "-" or isinstance(part, Token) else part)
+                raise InputError(f"Responses are joined by + alone. To compute one, write I({wanted}).")
+            name = _name(part)
+            if not name.is_column and parse_expression(name.text).width:
+                raise InputError(f"The response {name.text} must be one column of numbers.")
+            names[self.key([name])] = name
+        return list(names.values())
+
+    def terms(self, tree: Tree) -> Terms:
+        match _symbol(tree), getattr(tree, "args", ()):
+            case "", _ if _is_name(tree):
+                return {self.key([_name(tree)]): (_name(tree),)}
+            case ".", _:
+                return {frozenset([name]): (name,) for name in self.others}
+            case "+" | "-", _:
+                return self.added(tree)
+            case "^" | "**", [base, exponent]:
+                return self.raised(tree, base, exponent)
+            case "*" | ":" | "/", [left, right] if not any(map(_is_number, (left, right))):
+                return self.crossed(tree, left, right)
+            case "in", [inner, outer]:
+                advice = f"To nest, write {_spelt(outer)} / {_spelt(inner)}"
+                raise InputError(f"A formula cannot use %in%. {advice}; to test a value, write I(g == 'west').")
+        raise _arithmetic(tree, "holds a number")
+
+    def added(self, tree: Tree) -> Terms:
+        terms: Terms = {}
+        alone, stop, previous = set[frozenset[Name]](), False, ""
+        for sign, part in _summands(tree):
+            if _spelt(part) == "1":
+                if sign == "-":
+                    raise InputError(
+                        "The intercept is always fitted, because the loss ignores shifts. Remove the 0 or -1; "
+                        "for arithmetic, write I(x - 1)."
+                    )
+            elif _is_number(part):
+                raise _arithmetic(tree, "holds a number")
+            elif sign == "+":
+                added = self.terms(part)
+                terms |= {key: term for key, term in added.items() if key not in terms}
+                alone.update(added if _symbol(part) in ("", ":") and len(added) == 1 else ())
+                stop, previous = stop or _has_stop(part), f"{_spelt(part)} "
+            else:
+                for key, term in self.terms(part).items():
+                    self.removed += term
+                    # A full stop never holds the responses, weights or groups, and to remove them too is harmless.
+                    harmless = stop and all(name.is_column for name in term)
+                    if key in alone or (terms.pop(key, None) is None and self.columns and not harmless):
+                        cause = "cancels a term that was just added" if key in alone else "removes no term"
+                        raise InputError(
+                            f"In the formula, - {':'.join(name.text for name in term)} {cause}. "
+                            f"Leave it out or, to subtract, write I({previous}- {_spelt(part, 200)})."
+                        )
+        return terms
+
+    def raised(self, tree: Tree, base: Tree, exponent: Tree) -> Terms:
+        terms = single = self.terms(base)
+        order = int(exponent.token) if _is_number(exponent) and exponent.token.isdigit() else 0
+        if order > _MAX_POWER and (len(single) > 1 or _has_stop(base)):
+            raise _arithmetic(tree, f"asks for interactions of order {order}, and they go up to {_MAX_POWER}")
+        for _ in range(min(order, _MAX_POWER) - 1):
+            terms = _products(terms, single)
+        if not order or (order > 1 and len(terms) == len(single) and not _has_stop(base)):
+            raise _arithmetic(tree, "would add nothing, because a power there asks for interactions")
+        return terms
+
+    def crossed(self, tree: Tree, left: Tree, right: Tree) -> Terms:
+        outer, inner = self.terms(left), self.terms(right)
+        outer_names, inner_names = (frozenset[Name]().union(*side) for side in (outer, inner))
+        if outer_names & inner_names and not _has_stop(tree):
+            raise _arithmetic(tree, "has a name twice, and an interaction counts it once")
+        if _symbol(tree) == "/":
+            self.nestings[_spelt(tree)] = [name for term in (outer | inner).values() for name in term]
+            common = {outer_names: tuple(dict.fromkeys(name for term in outer.values() for name in term))}
+            return _joined(outer, _products(common, inner))
+        return _joined(outer, inner, _products(outer, inner)) if _symbol(tree) == "*" else _products(outer, inner)
 
 
-def _terms(side: Any) -> list[Term]:
-    terms = []
-    for term in side:
-        kinds = [factor.eval_method.value for factor in term.factors]
-        if "literal" in kinds and str(term) != "1":
-            raise InputError(f"In the formula, {term} holds a number. For arithmetic, write I(2 * x).")
-        terms.append(
-            tuple(
-                Name(f.expr, kind == "lookup") for f, kind in zip(term.factors, kinds, strict=True) if kind != "literal"
-            )
-        )
+def _joined(*parts: Terms) -> Terms:
+    terms: Terms = {}
+    for key, term in (item for part in parts for item in part.items()):
+        terms.setdefault(key, term)
     return terms
+
+
+def _products(left: Terms, right: Terms) -> Terms:
+    if len(left) * len(right) > _MAX_PRODUCTS:
+        raise InputError(f"The formula's interactions make too many covariates: the limit is {MAX_COVARIATES:,}.")
+    terms: Terms = {}
+    for one, other in product(left, right):
+        terms.setdefault(one | other, tuple(dict.fromkeys(left[one] + right[other])))
+    return terms
+
+
+def _symbol(tree: Tree) -> str:
+    return tree.operator.symbol if isinstance(tree, ASTNode) else ""
+
+
+def _is_number(tree: Tree) -> TypeGuard[Token]:
+    return isinstance(tree, Token) and tree.kind is Token.Kind.VALUE
+
+
+def _is_name(tree: Tree) -> TypeGuard[Token]:
+    return isinstance(tree, Token) and tree.kind is not Token.Kind.VALUE
+
+
+def _name(token: Token) -> Name:
+    return Name(token.token, token.kind is Token.Kind.NAME)
+
+
+def _summands(tree: Tree) -> list[tuple[str, Tree]]:
+    """The parts of a sum with their signs. It is a loop because a sum of a thousand names is a thousand deep."""
+    parts = []
+    while isinstance(tree, ASTNode) and _symbol(tree) in ("+", "-"):
+        *before, last = tree.args
+        parts.append((_symbol(tree), last))
+        if not before:
+            return parts[::-1]
+        [tree] = before
+    return [("+", tree), *parts[::-1]]
+
+
+def _has_stop(tree: Tree) -> bool:
+    waiting = [tree]
+    while waiting and _symbol(waiting[-1]) != ".":
+        waiting += getattr(waiting.pop(), "args", ())
+    return bool(waiting)
+
+
+def _spelt(tree: Tree, binding: float = 0) -> str:
+    """A part of a formula as arithmetic, in brackets if it binds less tightly than `binding`."""
+    if isinstance(tree, Token):
+        return quoted(tree.token) if tree.kind is Token.Kind.NAME else tree.token
+    own = tree.operator.precedence
+    if _symbol(tree) in ("+", "-"):
+        text = " ".join(f"{sign} {_spelt(part, own + 1)}" for sign, part in _summands(tree)).removeprefix("+ ")
+    else:
+        sign = {"^": "**", "**": "**", ":": " * "}.get(_symbol(tree), f" {_symbol(tree)} ")
+        text = sign.join(_spelt(part, own + at) for at, part in enumerate(tree.args)) or "."
+    return f"({text})" if own < binding else text
+
+
+def _arithmetic(tree: Tree, cause: str) -> InputError:
+    return InputError(f"In the formula, {_spelt(tree)} {cause}. For arithmetic, write I({_spelt(tree)}).")
 
 
 def full_rank_parts(terms: list[Term], factors: set[Name]) -> list[list[list[tuple[Name, bool]]]]:
