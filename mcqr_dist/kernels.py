@@ -1,35 +1,45 @@
 """Compiling loops with Numba, and saying so when it takes time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import ParamSpec, TypeVar
 
 from numba import njit
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 from mcqr_dist.progress import Listener, Progress
 
-_SETTINGS: Any = {"nogil": True, "fastmath": {"contract", "reassoc", "nsz", "arcp"}, "error_model": "numpy"}
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Compile on first use, and cache beside the package or, if that is read-only, in the user's cache folder."""
-    try:
-        return njit(cache=True, **_SETTINGS)(function)
-    except RuntimeError:  # Numba found no folder that it can write to
-        return njit(**_SETTINGS)(function)
+    compiled = njit(nogil=True, fastmath={"contract", "reassoc", "nsz", "arcp"}, error_model="numpy")(function)
+    with suppress(RuntimeError):  # Numba found no folder that it can write to
+        vars(compiled)["_cache"] = _OptionalCache(function)  # what `cache=True` does, with a cache of our choice
+    return compiled
+
+
+class _OptionalCache(FunctionCache):
+    """A full disk costs a later run its head start, and this run nothing."""
+
+    def save_overload(self, sig: object, data: object) -> None:
+        with suppress(OSError):
+            super().save_overload(sig, data)
 
 
 class _Announcer(event.Listener):
     def __init__(self, listener: Listener) -> None:
         self.unsaid = [listener]
 
-    def on_start(self, event: Any) -> None:
+    def on_start(self, event: event.Event) -> None:
         listeners, self.unsaid = self.unsaid, []
         for listener in listeners:
             listener(Progress("compiling kernels, which later runs reuse"))
 
-    def on_end(self, event: Any) -> None:
+    def on_end(self, event: event.Event) -> None:
         pass
 
 

@@ -2,9 +2,13 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+from threadpoolctl import ThreadpoolController
+
 import mcqr_dist
+from mcqr_dist.execution.threads import single_blas_thread
 from tests.support import draw, run, write_store
 
 
@@ -29,3 +33,45 @@ def test_an_install_with_nowhere_to_cache_kernels_still_fits(tmp_path):
     )
     assert printed.split() == [str(package / "__init__.py"), str(mcqr_dist.fit(store).loss)]
     assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_a_kernel_runs_when_its_cache_cannot_be_written(tmp_path):
+    """A limit on the size of files fails Numba's writes as a full disk does."""
+    (tmp_path / "script.py").write_text(
+        "import resource\n"
+        "from mcqr_dist.kernels import kernel\n"
+        "@kernel\n"
+        "def double(x):\n"
+        "    return 2 * x\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))\n"
+        "print(double(21), len(double.signatures))\n"
+    )
+    environment = os.environ | {"NUMBA_CACHE_DIR": tmp_path}
+    assert subprocess.check_output([sys.executable, "-B", tmp_path / "script.py"], env=environment) == b"42 1\n"
+    assert not list(tmp_path.rglob("*.nb*"))
+
+
+def test_overlapping_tasks_hold_blas_to_one_thread_and_then_restore_it():
+    blas, entered, alone, seen = (
+        ThreadpoolController().select(user_api="blas"),
+        threading.Event(),
+        threading.Event(),
+        [],
+    )
+
+    def counts():
+        return {library["num_threads"] for library in blas.info()}
+
+    def outlast():
+        with single_blas_thread():
+            entered.set()
+            alone.wait(10)
+            seen.append(counts())
+
+    before, second = counts(), threading.Thread(target=outlast)
+    with single_blas_thread():
+        second.start()
+        entered.wait(10)
+    alone.set()
+    second.join()
+    assert (seen, counts()) == ([{1}], before)
