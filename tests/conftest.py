@@ -1,7 +1,13 @@
 import logging
+import signal
 
 import pytest
 from distributed import Client, LocalCluster
+
+
+def pytest_configure():
+    """A shell starts a background job with SIGINT ignored, which the commands that tests interrupt would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
