@@ -1,10 +1,14 @@
+import asyncio
+import signal
+import threading
+
 import numpy as np
 import pytest
 import zarr
 from scipy import stats
 
 import mcqr_dist
-from tests.support import draw
+from tests.support import draw, make_table
 
 
 def noise_of(name, **options):
@@ -50,3 +54,26 @@ def test_an_existing_folder_is_left_alone(tmp_path):
     with pytest.raises(mcqr_dist.InputError, match="already exists"):
         mcqr_dist.simulate(tmp_path, rows=10)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+@pytest.mark.parametrize("job", ["simulate", "convert"])
+@pytest.mark.parametrize("key", ["zarr.json", "X/zarr.json", "X/c/0/0"])
+def test_ctrl_c_during_a_slow_write_leaves_nothing(job, key, tmp_path, monkeypatch):
+    write, written = zarr.storage.LocalStore.set, threading.Event()
+
+    async def interrupted(store, name, value):
+        if name == key and not written.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.sleep(0.2)
+        await write(store, name, value)
+        if name == key:
+            written.set()
+
+    monkeypatch.setattr(zarr.storage.LocalStore, "set", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        if job == "simulate":
+            mcqr_dist.simulate(tmp_path / "d.zarr", rows=50_000)
+        else:
+            mcqr_dist.convert(make_table(100), tmp_path / "d.zarr", "y1 ~ x")
+    assert written.wait(10)
+    assert list(tmp_path.iterdir()) == []
