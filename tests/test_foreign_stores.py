@@ -1,16 +1,21 @@
 """Stores that xarray wrote, and data in object storage."""
 
 import json
-import os
+import shutil
+import threading
 
 import numpy as np
 import pytest
 import s3fs
 import xarray as xr
-from moto.server import ThreadedMotoServer
+import zarr
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
 
 import mcqr_dist
-from tests.support import apart, draw, make_table, run, write_store
+from mcqr_dist.data import storage
+from mcqr_dist.errors import StorageError
+from tests.support import apart, draw, make_table, write_store
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
@@ -40,28 +45,112 @@ def test_variables_on_a_grid_give_a_row_for_each_cell():
     assert apart(expected, mcqr_dist.fit(dataset, "y ~ x + height").coef) < 1e-6
 
 
-def test_stores_and_tables_are_read_from_s3(tmp_path):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
-        environment = os.environ | keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true"}
-        table = make_table(500)
-        write_store(tmp_path / "d.zarr", table[["x"]].to_numpy(), table[["y1", "y2"]].to_numpy(), 100)
-        table.to_csv(tmp_path / "t.csv.gz")
-        table.to_parquet(tmp_path / "t.parquet")
-        bucket = s3fs.S3FileSystem(key="test", secret="test", endpoint_url=endpoint, skip_instance_cache=True)
-        bucket.mkdir("bucket")
-        bucket.put(f"{tmp_path}/", "bucket", recursive=True)
-        expected, formula = mcqr_dist.fit(tmp_path / "d.zarr"), ["--formula", "y1 + y2 ~ x"]
-        for name, options in (("d.zarr", ["--workers", 1]), ("t.csv.gz", formula), ("t.parquet", formula)):
-            done = run("fit", f"s3://bucket/{name}", "--json", *options, env=environment)
-            assert done.returncode == 0, done.stderr
-            assert apart(expected, json.loads(done.stdout)["coef"]) < 1e-6
-        bucket.rm("bucket/d.zarr/X/c/3/0")
-        done = run("fit", "s3://bucket/d.zarr", env=environment)
-        assert done.returncode == 2
-        assert "X/c/3/0 is missing" in done.stderr
-    finally:
-        server.stop()
+def test_a_zero_that_may_be_a_gap_is_refused_and_both_ways_out_work(tmp_path):
+    table = make_table(400)[["y1", "x", "day"]]
+    group = zarr.create_group(tmp_path / "d.zarr", zarr_format=2)
+    for name in table:
+        group.create_array(name, data=table[name].to_numpy(), attributes={"_ARRAY_DIMENSIONS": ["row"]})
+    assert mcqr_dist.fit(tmp_path / "d.zarr", "y1 ~ x").n_rows == 400
+    with pytest.raises(mcqr_dist.InputError, match="day holds zeros"):
+        mcqr_dist.fit(tmp_path / "d.zarr", "y1 ~ x + day")
+    group["day"].attrs["missing_value"] = 0
+    assert mcqr_dist.fit(tmp_path / "d.zarr", "y1 ~ x + day").n_dropped == (table.day == 0).sum() > 0
+    del group["day"].attrs["missing_value"]
+    metadata = tmp_path / "d.zarr/day/.zarray"
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"fill_value": None}))
+    assert apart(mcqr_dist.fit(table, "y1 ~ x + day"), mcqr_dist.fit(tmp_path / "d.zarr", "y1 ~ x + day").coef) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("of_x", "of_y", "covariates"),
+    [
+        (("row", "column"), ("row", "column"), 3),
+        (("row", "column"), ("row", "column"), 2),
+        (("sample", "feature"), ("observation", "target"), 3),
+        (("row", "term"), None, 3),
+        (("row", None), ("row", None), 3),
+    ],
+)
+def test_dimension_names_that_xarray_did_not_write_change_nothing(of_x, of_y, covariates, tmp_path):
+    x, y, _ = draw(500, covariates)
+    group = zarr.create_group(tmp_path / "d.zarr")
+    group.create_array("X", data=x, dimension_names=of_x, attributes={"columns": list("abc"[:covariates])})
+    group.create_array("Y", data=y, dimension_names=of_y)
+    group.create_array("notes", data=np.ones(7))
+    fit = mcqr_dist.fit(tmp_path / "d.zarr")
+    assert fit.covariates == list("abc"[:covariates])
+    assert apart(mcqr_dist.fit((x, y)), fit.coef) < 1e-6
+
+
+class FailingS3:
+    """A mock of S3 that answers 503 to the next `failures` requests of one method whose address holds `target`."""
+
+    def __init__(self):
+        self.app = DomainDispatcherApplication(create_backend_app)
+        self.fail("GET", "", 0)
+
+    def fail(self, method, target, failures):
+        self.method, self.target, self.failures = method, target, failures
+
+    def __call__(self, request, start_response):
+        if self.failures and request["REQUEST_METHOD"] == self.method and self.target in request["RAW_URI"]:
+            self.failures -= 1
+            start_response("503 Service Unavailable", [("Content-Length", "0")])
+            return []
+        return self.app(request, start_response)
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    """The mock, a client of it, and the fit of the rows that the bucket holds in each format."""
+    mock, folder, table = FailingS3(), tmp_path_factory.mktemp("bucket"), make_table(500)
+    server = make_server("127.0.0.1", 0, mock, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    write_store(folder / "d.zarr", table[["x"]].to_numpy(), table[["y1", "y2"]].to_numpy(), 100)
+    shutil.make_archive(folder / "d.zarr", "zip", folder, "d.zarr")
+    table.to_csv(folder / "t.csv.gz")
+    table.to_parquet(folder / "t.parquet")
+    table.to_parquet(folder / "parts", partition_cols=["g"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_MAX_ATTEMPTS", "1")  # so that each failure reaches this package
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            patch.setenv(name, "test")
+        patch.setattr(storage, "PAUSES", (0.01,) * len(storage.PAUSES))
+        files = s3fs.S3FileSystem(skip_instance_cache=True)
+        files.mkdir("bucket")
+        files.put(f"{folder}/", "bucket", recursive=True)
+        yield mock, files, mcqr_dist.fit(folder / "d.zarr")
+    server.shutdown()
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "target"),
+    [
+        ("d.zarr", "GET", "X/c/3/0"),
+        ("d.zarr", "GET", "Y/zarr.json"),
+        ("d.zarr.zip", "GET", "d.zarr.zip"),
+    ],
+)
+def test_a_passing_fault_is_retried_and_a_lasting_one_is_not_blamed_on_the_data(bucket, name, method, target):
+    mock, _, expected = bucket
+    formula = None if "zarr" in name else "y1 + y2 ~ x"
+    mock.fail(method, target, 3)
+    assert apart(expected, mcqr_dist.fit(f"s3://bucket/{name}", formula).coef) < 0.1
+    assert mock.failures == 0
+    mock.fail(method, target, 10**6)
+    with pytest.raises(StorageError, match="failed 7 times in a row.*503"):
+        mcqr_dist.fit(f"s3://bucket/{name}", formula)
+    mock.fail(method, target, 0)
+
+
+def test_workers_read_from_s3_and_a_lost_chunk_is_bad_input(bucket):
+    _, files, expected = bucket
+    files.copy("bucket/d.zarr/", "bucket/copy.zarr/", recursive=True)
+    assert apart(expected, mcqr_dist.fit("s3://bucket/copy.zarr", workers=1).coef) < 1e-6
+    files.rm("bucket/copy.zarr/X/c/3/0")
+    with pytest.raises(mcqr_dist.InputError, match="X/c/3/0 is missing"):
+        mcqr_dist.fit("s3://bucket/copy.zarr")

@@ -1,13 +1,15 @@
 import os
+import pickle
 import shutil
 
 import numpy as np
 import pytest
 import zarr
-from zarr.codecs import BloscCodec
+from zarr.codecs import BloscCodec, ShardingCodec, ZstdCodec
 
 import mcqr_dist
 from mcqr_dist import InputError
+from mcqr_dist.data.members import CheckedArray
 from tests.support import apart, draw, write_store
 
 X, Y, _ = draw(3000)
@@ -112,16 +114,6 @@ def test_a_truncated_chunk_is_refused(layout, chunk, cut, tmp_path):
         mcqr_dist.fit(tmp_path / "d.zarr", allow_missing_chunks=True)
 
 
-@pytest.mark.parametrize("layout", [{}, {"shards": (1000, 2)}])
-def test_chunks_left_out_on_purpose_are_read_only_when_allowed(layout, tmp_path):
-    x = X.copy()
-    x[:500, 2] = 0
-    path = write_store(tmp_path / "d.zarr", x, Y, {"X": (500, 1), "Y": (500, 1)}, **layout)
-    with pytest.raises(InputError, match="is missing"):
-        mcqr_dist.fit(path)
-    assert apart(mcqr_dist.fit((x, Y)), mcqr_dist.fit(path, allow_missing_chunks=True).coef) < 1e-6
-
-
 def test_a_flipped_bit_in_a_simulated_store_is_caught(tmp_path):
     mcqr_dist.simulate(tmp_path / "d.zarr", rows=500)
     chunk = tmp_path / "d.zarr/X/c/0/0"
@@ -139,3 +131,41 @@ def test_a_store_that_workers_cannot_see_is_refused(client, tmp_path, monkeypatc
     assert mcqr_dist.fit("local://d.zarr").converged
     with pytest.raises(InputError, match="worker .* cannot see"):
         mcqr_dist.fit("local://d.zarr", client=client)
+
+
+SMALL = {"X": (500, 1), "Y": (500, 1)}
+SHARD = {"chunks": {"X": (1000, 3), "Y": (1000, 2)}, "serializer": ShardingCodec(chunk_shape=(500, 1))}
+NESTED = ShardingCodec(chunk_shape=(1000, 1), codecs=[ShardingCodec(chunk_shape=(500, 1))], index_location="start")
+
+
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"chunks": SMALL},
+        {"chunks": SMALL, "shards": (1000, 2)},
+        SHARD | {"compressors": ZstdCodec()},
+        SHARD | {"serializer": NESTED, "compressors": None},
+    ],
+)
+def test_chunks_left_out_on_purpose_are_read_only_when_allowed(layout, tmp_path):
+    x = X.copy()
+    x[:500, 2] = 0
+    path, expected = write_store(tmp_path / "d.zarr", x, Y, **layout), mcqr_dist.fit((x, Y))
+    for data in (path, shutil.make_archive(tmp_path / "folder", "zip", tmp_path, "d.zarr")):
+        with pytest.raises(InputError, match="is missing"):
+            mcqr_dist.fit(data)
+        assert apart(expected, mcqr_dist.fit(data, allow_missing_chunks=True).coef) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f2", "i1", "u8", "bool", "M8[s]", str])
+@pytest.mark.parametrize("shards", [None, (256,)])
+def test_a_bare_array_gives_every_value_that_is_there_and_none_that_is_not(dtype, shards, tmp_path):
+    values = (np.arange(512) % 128).astype(dtype)
+    array = zarr.create_array(tmp_path / "a.zarr", shape=(512,), dtype=dtype, chunks=(64,), shards=shards)
+    array[:448] = values[:448]
+    checked = pickle.loads(pickle.dumps(CheckedArray.of(array, allow_missing=False)))
+    assert checked[:448].tolist() == values[:448].tolist()
+    with pytest.raises(InputError, match="is missing"):
+        checked[440:450]
+    assert CheckedArray.of(array, allow_missing=True)[:].tolist() == array[:].tolist()

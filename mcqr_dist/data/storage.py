@@ -21,7 +21,16 @@ T = TypeVar("T")
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between the tries of one request
 
 _REFUSALS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, zipfile.BadZipFile)
-_OUR_SIDE = (MCQRError, MemoryError, ValueError, LookupError, TypeError, ImportError, NotImplementedError)
+_OUR_SIDE = (
+    MCQRError,
+    MemoryError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ImportError,
+    NotImplementedError,
+)
 _DEVICE_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN)  # a disk or a network mount
 
 
@@ -55,6 +64,9 @@ def reading(failure: str) -> Iterator[None]:
         yield
     except (MCQRError, MemoryError):
         raise
+    except ExceptionGroup as group:  # zarr reads the parts of a shard side by side
+        with reading(failure):
+            raise group.exceptions[0] from None
     except Exception as error:  # each format, codec and storage library has errors of its own
         if isinstance(error, OSError) and error.errno in _DEVICE_FAULTS:
             raise StorageError(f"The storage failed during a read: {error}. Try again when it is back.") from error
