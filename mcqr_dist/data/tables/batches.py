@@ -32,10 +32,10 @@ class Batch:
 
 def scan(table: Table, uses: list[Use]) -> Iterator[Batch]:
     spelling = {column: table.find(column) for column, _ in uses}
-    start = 0
+    start, seen = 0, {column: dict[str, str]() for column in spelling}
     for arrays in table.read(list(dict.fromkeys(spelling.values()))):
         if size := len(next(iter(arrays.values()))):
-            cells = {column: Cells(column, arrays[own], start, table.notation) for column, own in spelling.items()}
+            cells = {c: Cells(own, arrays[own], start, table.notation, seen[c]) for c, own in spelling.items()}
             yield Batch(start, size, {(column, how): getattr(cells[column], how)() for column, how in uses})
             start += size
 
@@ -46,7 +46,7 @@ def column_kinds(table: Table, columns: list[str]) -> dict[str, str]:
     for arrays in table.read(list(dict.fromkeys(spelling.values()))) if columns else ():
         for column, own in spelling.items():
             if column not in kinds and (
-                kind := Cells(column, arrays[own].drop_null()[:5000], 0, table.notation).kind()
+                kind := Cells(own, arrays[own].drop_null()[:5000], 0, table.notation, {}).kind()
             ):
                 kinds[column] = kind
         if len(kinds) == len(spelling):

@@ -2,34 +2,70 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
-import pyarrow as pa
-
+from mcqr_dist.data import storage
 from mcqr_dist.data.kinds import Given
 from mcqr_dist.data.rows import require_aligned
 from mcqr_dist.data.tables import text, typed
-from mcqr_dist.data.tables.table import BATCH_ROWS, Table
+from mcqr_dist.data.tables.table import BATCH_ROWS, Run, Table, refuse_unusable
 from mcqr_dist.errors import InputError
+
+if TYPE_CHECKING:
+    from mcqr_dist.data.location import Location
+
+_FORMATS = {
+    "parquet": (".parquet", ".parq", ".pq"),
+    "workbook": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
+    "stata": (".dta",),
+    "foreign": (".json", ".npy", ".npz", ".nc", ".h5", ".feather", ".rds", ".sav", ".pkl"),
+}
+_OPTIONS = {"text": ("separator", "decimal", "encoding", "columns"), "workbook": ("columns", "sheet")}
 
 
 def open_table(given: Given, wanted: Sequence[str]) -> Table:
     """`wanted` names columns that the caller will use. In a text file they show which line is the header."""
-    match given.kind:
+    data, reading = given.data, given.reading
+    form = _format_at(data) if isinstance(data, str) else given.kind
+    name = f"a {type(data).__name__}" if form in ("frame", "dataset", "pair") else str(data)
+    refuse_unusable(reading, name, ("missing", *_OPTIONS.get(form, ())))
+    if reading.get("allow_missing_chunks") and form != "zarr":
+        raise InputError(f"--allow-missing-chunks is for zarr, so it does not apply to {name}. Leave it out.")
+    match form:
         case "text":
-            return text.open_text(given.data, wanted)
+            table = text.open_text(data, wanted, reading)
+        case "workbook":
+            table = text.open_sheet(data, wanted, reading)
         case "parquet":
-            return typed.open_parquet(given.data)
+            table = typed.open_parquet(data)
+        case "stata":
+            table = typed.open_stata(data)
         case "frame":
-            return typed.open_frame(given.data)
+            table = typed.open_frame(data) if hasattr(data, "iloc") else typed.open_stream(data)
         case "dataset":
-            return typed.open_dataset(given.data)
+            table = typed.open_dataset(data)
         case "zarr":
-            return _open_group(given.data)
-    raise InputError("A formula names the columns of a table. A pair (X, Y) of arrays takes none.")
+            table = _open_group(data)
+        case "foreign":
+            raise InputError(f"{data} is not a kind of file that can be read. Save it as CSV, Parquet or zarr.")
+        case _:
+            raise InputError("A formula names the columns of a table. A pair (X, Y) of arrays takes none.")
+    missing = tuple(mark.strip() for mark in reading.get("missing", ()))
+    return replace(table, notation=table.notation._replace(missing=missing))
 
 
-def _open_group(location: Any) -> Table:
+def _format_at(url: str) -> str:
+    suffix = PurePosixPath(url.partition("?")[0] if "://" in url else url).suffix.lower()
+    for form, suffixes in _FORMATS.items():
+        if suffix in suffixes:
+            return form
+    with storage.reading(f"{url} cannot be opened"):
+        filesystem, path = storage.filesystem_at(url)
+        return "parquet" if filesystem.isdir(path) else "text"
+
+
+def _open_group(location: "Location") -> Table:
     from mcqr_dist.data.members import Members
 
     members = Members(location)
@@ -39,7 +75,7 @@ def _open_group(location: Any) -> Table:
     if names and all(map(members.from_xarray, names)):
         decoded = typed.open_dataset(members.dataset, str(location))
 
-        def read_decoded(columns: list[str]) -> Iterator[dict[str, pa.Array]]:
+        def read_decoded(columns: list[str]) -> Iterator[Run]:
             with members.reading(", ".join(columns)):
                 for column in columns:
                     members.require_whole_shards(column)
@@ -47,7 +83,7 @@ def _open_group(location: Any) -> Table:
 
         return replace(decoded, read=read_decoded)
 
-    def read(columns: list[str]) -> Iterator[dict[str, pa.Array]]:
+    def read(columns: list[str]) -> Iterator[Run]:
         n = require_aligned({column: members.shape(column) for column in columns}, str(location))
         step = max(1, BATCH_ROWS // members.chunk_rows(columns[0])) * members.chunk_rows(columns[0])
         for start in range(0, n, step):

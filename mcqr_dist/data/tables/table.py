@@ -1,36 +1,56 @@
 """What every kind of table offers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from unicodedata import normalize
 
-import pyarrow as pa
-
 from mcqr_dist.errors import InputError
+from mcqr_dist.options import ReadOptions
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 BATCH_ROWS = 2**16
+GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")  # in a text file, in any letter case, unless quoted
+GROUPED_OR_DECIMAL = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+
+Run = dict[str, "pa.Array"]  # the same rows of several columns
+
+_APPLIES_TO = {
+    "separator": "text files",
+    "decimal": "text files",
+    "encoding": "text files",
+    "columns": "text files and workbooks",
+    "sheet": "workbooks",
+    "missing": "tables under a formula",
+}
 
 
 class Notation(NamedTuple):
-    """How a text file writes numbers."""
+    """How a table writes its cells."""
 
-    decimal: str = "."
+    decimal: str | None = "."  # None if the start of the file does not show it
     thousands: str | None = None  # only if the file shows which of the two marks is the decimal one
+    missing: tuple[str, ...] = ()  # the user's own marks
+    bare: frozenset[str] = frozenset()  # columns that neither a type nor quotes declare to be text
+    all_quoted: bool = False  # numbers are quoted too, so quotes declare nothing
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
-    columns: list[str]
-    read: Callable[[list[str]], Iterator[dict[str, pa.Array]]]  # the named columns, a run of rows at a time
-    notation: Notation | None = None  # set for text files, whose cells have no types
+    columns: list[str]  # what a full stop in a formula stands for
+    read: Callable[[list[str]], Iterator[Run]]  # the named columns, a run of rows at a time
+    indexes: list[str] = field(default_factory=list)  # stored row indexes, which are read only if they are named
+    notation: Notation = Notation()
     costly: bool = False  # to read again
+    advice: str = ""  # for when a column is not found
 
     def find(self, wanted: str) -> str:
         """The table's own spelling of a column's name."""
-        matches = matching(wanted, self.columns)
+        matches = matching(wanted, self.columns + self.indexes)
         if len(matches) > 1:
             raise InputError(f"{self.name} has {len(matches)} columns named {wanted!r}. Rename all but one.")
         if not matches:
@@ -38,8 +58,14 @@ class Table:
             near = get_close_matches(fold(wanted), folded, 1) or [name for name in folded if fold(wanted) in name]
             shown = ", ".join(self.columns[:30]) + (", …" if len(self.columns) > 30 else "")
             hint = f"Did you mean {quoted(folded[near[0]])}?" if near else f"Its columns are {shown}."
-            raise InputError(f"{self.name} has no column {wanted!r}. {hint}")
+            raise InputError(f"{self.name} has no column {wanted!r}. {hint}{self.advice}")
         return matches[0]
+
+
+def refuse_unusable(reading: ReadOptions, name: str, usable: Sequence[str] = ()) -> None:
+    for option, value in reading.items():
+        if option in _APPLIES_TO and option not in usable and value not in (None, [], ()):
+            raise InputError(f"--{option} is for {_APPLIES_TO[option]}, so it does not apply to {name}. Leave it out.")
 
 
 def fold(name: str) -> str:

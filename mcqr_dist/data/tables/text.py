@@ -1,133 +1,144 @@
-"""CSV and TSV files. The header is the first line that names the model's columns."""
+"""Text files and worksheets. Arrow parses blocks of whole records, which `records` has checked."""
 
+import codecs
 import csv
 import io
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 
-import fsspec
 import pyarrow as pa
 import pyarrow.csv
 
-from mcqr_dist.data.tables.table import Notation, Table, fold, matching
+from mcqr_dist.data import storage
+from mcqr_dist.data.rows import label_of
+from mcqr_dist.data.streams import ahead
+from mcqr_dist.data.tables import records
+from mcqr_dist.data.tables.layout import ALIGNED, find_layout, find_notation, has_no_header, not_utf8, unpadded
+from mcqr_dist.data.tables.table import GAPS, Run, Table, matching
 from mcqr_dist.errors import InputError
+from mcqr_dist.options import ReadOptions
 
-_HEAD_BYTES = 2**20
-_HEAD_ROWS = 1000
 _BLOCK_BYTES = 2**22
-_SEPARATORS = ",;\t| "
+_NULLS = sorted({"NaN", *(case(gap) for gap in GAPS for case in (str.lower, str.upper, str.title))})
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
-class _Layout(NamedTuple):
-    separator: str
-    skipped_lines: int  # up to and including the header
-    header: list[str]
-    rows: list[list[str]]
-
-
-def open_text(url: str, wanted: Sequence[str]) -> Table:
-    with _reading(url) as file:
-        head = file.read(_HEAD_BYTES).decode("utf-8-sig", "replace")
-    if "\0" in head:
-        raise InputError(f"{url} is not UTF-8 text. Save it as CSV (UTF-8), or give Parquet or zarr.")
-    layout = _find_layout(url, head, wanted)
-    columns = [name.strip() for name in layout.header]
-
-    def read(names: list[str]) -> Iterator[dict[str, pa.Array]]:
-        keys = [str(columns.index(name)) for name in names]
-        misfits: list[Any] = []
-
-        def on_misfit(row: Any) -> str:
-            if not row.text.strip(f'{layout.separator} \t"\x1a'):
-                return "skip"
-            misfits.append(row)
-            return "error"
-
-        with _reading(url) as file:
-            try:
-                for batch in pyarrow.csv.open_csv(
-                    file,
-                    pyarrow.csv.ReadOptions(
-                        block_size=_BLOCK_BYTES,
-                        skip_rows=layout.skipped_lines,
-                        column_names=[*map(str, range(len(columns)))],
-                    ),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=on_misfit
-                    ),
-                    pyarrow.csv.ConvertOptions(
-                        include_columns=keys,
-                        column_types=dict.fromkeys(keys, pa.string()),
-                        null_values=["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"],
-                        strings_can_be_null=True,
-                    ),
-                ):
-                    yield dict(zip(names, batch.columns, strict=True))
-            except pa.ArrowInvalid as error:
-                if not misfits:
-                    raise
-                raise InputError(
-                    f"A line of {url} has {misfits[0].actual_columns} fields where the header has {len(columns)}: "
-                    f"{misfits[0].text[:120]!r}. Remove or mend it."
-                ) from error
-
-    used = [columns.index(name) for want in wanted for name in matching(want, columns)]
-    cells = [row[j] for row in layout.rows for j in used if j < len(row)]
-    notation = _notation(cells) or _notation([cell for row in layout.rows for cell in row]) or Notation()
-    return Table(url, columns, read, notation, costly=True)
-
-
-@contextmanager
-def _reading(url: str) -> Iterator[Any]:
+def open_text(url: str, wanted: Sequence[str], reading: ReadOptions) -> Table:
+    separator, encoding = reading.get("separator"), reading.get("encoding")
+    if separator is not None:
+        separator = _SEPARATOR_NAMES.get(separator, separator)
+        if separator != ALIGNED and (len(str(separator).encode()) != 1 or separator in '"\r\n\0'):
+            raise InputError(f"--separator takes one ASCII character, tab, space or {ALIGNED}, not {separator!r}.")
     try:
-        with fsspec.open(url, compression="infer", expand=False) as file:
-            yield file
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # each storage and compression library has errors of its own
-        advice = " Save it as CSV (UTF-8)." if "utf" in str(error).lower() else ""
-        raise InputError(f"{url} cannot be read as a table: {error}.{advice}") from error
+        "".encode(encoding or "utf-8")
+    except LookupError as error:
+        raise InputError(f"There is no --encoding {encoding!r}. Try latin-1, cp1252 or utf-16.") from error
+    return _open(url, partial(_chunks, url, encoding), wanted, separator, reading)
 
 
-def _find_layout(url: str, head: str, wanted: Sequence[str]) -> _Layout:
-    """Choose the separator and line that name most of the wanted columns, and then that split into most fields."""
-    folded, best, best_rank = {fold(name) for name in wanted}, None, (0, 0, 0)
-    for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
-        rows, ends = [], []
-        try:
-            for row in islice(reader, _HEAD_ROWS):
-                if "".join(row).strip():
-                    rows.append(row)
-                    ends.append(reader.line_num)
-        except csv.Error:  # under the wrong separator, a quote can swallow the file
-            pass
-        for at, row in enumerate(rows[:100]):
-            names = {fold(cell) for cell in row} - {""}
-            regular = all(len(later) == len(row) for later in rows[at + 1 : at + 3])
-            rank = (len(folded & names), int(regular), len(names) if separator != " " else 1)
-            if rank[: 2 if best and best.separator == separator and rank[0] else 3] > best_rank:
-                best, best_rank = _Layout(separator, ends[at], row, rows[at + 1 : -1] or rows[at + 1 :]), rank
-    if best is None or not best.rows:
-        raise InputError(f"{url} has no rows below a header.")
-    if "\ufffd" in "".join(best.header) and best_rank[0] < len(folded):
-        raise InputError(f"The header of {url} is not UTF-8 text. Save it as CSV (UTF-8).")
-    return best
+def open_sheet(url: str, wanted: Sequence[str], reading: ReadOptions) -> Table:
+    """A worksheet has titles, gaps and mixed columns as a text file has, so it is read as one."""
+    from python_calamine import CalamineWorkbook
+
+    with storage.reading(f"{url} cannot be read as a workbook"):
+        filesystem, path = storage.filesystem_at(url)
+        with filesystem.open(path, "rb") as file:
+            book = CalamineWorkbook.from_filelike(file)
+        if (sheet := reading.get("sheet")) is None:
+            found = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
+        else:
+            found = matching(str(sheet), book.sheet_names)
+        if len(found) != 1:
+            cause = f"{len(found)} sheets with cells" if sheet is None else f"no sheet {sheet!r}"
+            raise InputError(f"{url} has {cause}. Give --sheet one of {', '.join(book.sheet_names)}.")
+        rows = book.get_sheet_by_name(found[0]).to_python(skip_empty_area=bool(reading.get("columns")))
+    text = io.StringIO()
+    csv.writer(text).writerows(map(label_of, row) for row in rows)
+    content = text.getvalue().encode()
+    return _open(url, lambda: [content], wanted, ",", reading)
 
 
-def _notation(cells: list[str]) -> Notation | None:
-    """Which mark is the decimal one, going by the numbers in which it cannot be a thousands separator."""
-    votes = {}
-    for mark, other in (".,", ",."):
-        decimal = re.compile(rf"[-+]?(\d*|\d{{1,3}}([{other}]\d{{3}})+)[{mark}]\d+([eE][-+]?\d+)?")
-        either = re.compile(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}")
-        votes[mark] = sum(
-            bool(decimal.fullmatch(cell.strip())) and not either.fullmatch(cell.strip()) for cell in cells
-        )
-    if not any(votes.values()):
-        return None
-    decimal_mark, other_mark = sorted(votes, key=votes.__getitem__, reverse=True)
-    return Notation(decimal_mark, None if votes[other_mark] else other_mark)
+def _chunks(url: str, encoding: str | None) -> Iterator[bytes]:
+    """The file as UTF-8."""
+    with storage.reading(f"{url} cannot be read as a table"):
+        filesystem, path = storage.filesystem_at(url)
+        zstandard = path.lower().endswith(".zst")  # fsspec would need one more package
+        with filesystem.open(path, "rb", compression=None if zstandard else "infer") as file:
+            stream = pa.CompressedInputStream(file, "zstd") if zstandard else file
+            chunks = iter(partial(stream.read, _BLOCK_BYTES), b"")
+            try:
+                yield from map(str.encode, codecs.iterdecode(chunks, encoding)) if encoding else chunks
+            except UnicodeError as error:
+                raise InputError(f"{url} is not {encoding} text ({error}). Give another --encoding.") from error
+
+
+def _open(
+    name: str, chunks: Callable[[], Iterable[bytes]], wanted: Sequence[str], separator: str | None, reading: ReadOptions
+) -> Table:
+    def start() -> tuple[bytes, Iterator[bytes]]:
+        blocks = records.whole_lines(chunks(), name)
+        head = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
+        return (head if len(head) > _BLOCK_BYTES // 2 else head + next(blocks, b"")), blocks
+
+    head = start()[0]
+    if b"\0" in head:
+        raise not_utf8(name)
+    layout = find_layout(name, head, wanted, separator, list(reading.get("columns") or ()))
+    delimiter, width = layout.delimiter.encode(), len(layout.header)
+
+    def read(names: list[str]) -> Iterator[Run]:
+        head, blocks = start()
+        body = b"".join(head.splitlines(keepends=True)[layout.skipped_lines :])
+        texts = (unpadded(block, layout.separator) for block in chain([body], blocks))
+        checked = records.whole_records(texts, layout.skipped_lines + 1, delimiter, width, name)
+        parse = partial(_parse_block, name, delimiter, width, [*map(layout.header.index, names)])
+        return (dict(zip(names, arrays, strict=True)) for arrays in ahead(parse, checked) if arrays)
+
+    advice = ""
+    if has_no_header(layout):
+        advice = " If the file has no header, name its columns with --columns."
+    elif width == 1:
+        advice = " If a character sets its cells apart, give it as --separator."
+    columns = [column for column in layout.header if column]  # a row index is written with no name
+    notation = find_notation(layout, wanted, reading.get("decimal"))
+    return Table(name, columns, read, notation=notation, costly=True, advice=advice)
+
+
+def _parse_block(name: str, delimiter: bytes, width: int, used: list[int], lines: records.Lines) -> list[pa.Array]:
+    try:
+        return _parse(lines.text, delimiter, width, used)
+    except pa.ArrowInvalid:
+        filled = list(records.records(lines, delimiter))  # a line of spaces has too few cells, but is no row
+    for line in filled:
+        if (count := len(records.cells(line.text, delimiter))) != width:
+            raise InputError(
+                f"Line {line.first:,} of {name} has {count} fields where the header has {width}: "
+                f"{line.text.decode(errors='replace')[:120]!r}. Remove or mend it, or give the right --separator."
+            )
+    try:
+        return _parse(b"\n".join(line.text for line in filled), delimiter, width, used)
+    except pa.ArrowInvalid as error:
+        raise not_utf8(name) if "UTF8" in str(error) else InputError(f"{name} cannot be read: {error}") from error
+
+
+def _parse(text: bytes, delimiter: bytes, width: int, used: list[int]) -> list[pa.Array]:
+    if not text or text.isspace():
+        return []
+    # Arrow's threads may be the last to let go of the input. If Python owned it, that would abort or hang at exit.
+    owned = pa.allocate_buffer(len(text))
+    memoryview(owned).cast("B")[:] = text
+    keys = [*map(str, used)]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(owned),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=[*map(str, range(width))]),
+        pyarrow.csv.ParseOptions(delimiter=delimiter.decode(), newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(
+            include_columns=keys,
+            column_types=dict.fromkeys(keys, pa.string()),
+            null_values=_NULLS,
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]

@@ -1,0 +1,126 @@
+"""Cutting text into records and cells, by the rules of Arrow's parser, and refusing quotes that would hide rows."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from mcqr_dist.errors import InputError
+
+MAX_RECORD_BYTES = 2**24
+
+_QUOTED = rb'(?:"[^"]*+")++(?!")'
+_NUMBER = re.compile(rb'[\s"]*([-+]?[\d.,]*\d(e[-+]?\d+)?|na|nan|)[\s"]*', re.IGNORECASE)
+_QUOTE_ADVICE = 'Close or remove it. A quote that is part of a cell is written twice, inside quotes: "5"" pipe".'
+
+
+class Lines(NamedTuple):
+    """Whole records."""
+
+    first: int  # the number of the first line, counting from 1
+    text: bytes
+
+
+class _Patterns(NamedTuple):
+    cell: re.Pattern[bytes]
+    record: re.Pattern[bytes]
+    single_lines: re.Pattern[bytes]  # stops at the first quote that is still open at the end of its line
+
+
+@cache
+def _patterns(separator: bytes) -> _Patterns:
+    ends = re.escape(separator) + rb"\r\n"
+    cell = rb"(?:%s)?+[^%s]*+" % (_QUOTED, ends)
+    # A quote opens a cell only at its start. Elsewhere it is text, as in 5" pipe.
+    closed = rb'(?<![^%s])(?:"[^"\r\n]*+")++(?!")|(?<=[^%s])"' % (ends, ends)
+    return _Patterns(
+        re.compile(rb"(%s)%s" % (cell, re.escape(separator))),
+        re.compile(rb"(%s(?:%s%s)*+)(?:\r\n?|\n|\Z)" % (cell, re.escape(separator), cell)),
+        re.compile(rb'(?:[^"]*+(?:%s))*+[^"]*+' % closed),
+    )
+
+
+def records(lines: Lines, separator: bytes) -> Iterator[Lines]:
+    """Each record that is not blank, without its line end."""
+    number = lines.first
+    for match in _patterns(separator).record.finditer(lines.text):
+        if match[1].strip(separator + b' \t"\x1a'):
+            yield Lines(number, match[1])
+        number += count_lines(match[1]) + 1
+
+
+def cells(record: bytes, separator: bytes) -> list[bytes]:
+    """A record's cells, with their quotes."""
+    return _patterns(separator).cell.findall(record + separator) if b'"' in record else record.split(separator)
+
+
+def count_lines(text: bytes) -> int:
+    return text.count(b"\n") + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
+
+
+def whole_lines(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """The same bytes, cut at line ends."""
+    rest = b""
+    for chunk in chunks:
+        if end := chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1:
+            yield rest + memoryview(chunk)[:end]
+            rest = b""
+        if len(rest := rest + chunk[end:]) > MAX_RECORD_BYTES:
+            raise InputError(f"{name} has a line of over {MAX_RECORD_BYTES >> 20} MB, so it is not a table.")
+    if rest:
+        yield rest + b"\n"
+
+
+def whole_records(blocks: Iterable[bytes], first: int, separator: bytes, width: int, name: str) -> Iterator[Lines]:
+    """Blocks of whole lines, cut again so that none ends inside quotes. `width` is the header's number of cells."""
+    rest = b""
+    for block in blocks:
+        lines = Lines(first, rest + block)
+        end = _closed_length(lines, separator, width, name) if b'"' in lines.text else len(lines.text)
+        text, rest = lines.text[:end], lines.text[end:]
+        yield Lines(first, text)
+        first += count_lines(text)
+        if len(rest) > MAX_RECORD_BYTES:
+            break
+    if rest:
+        within = f" within {MAX_RECORD_BYTES >> 20} MB" if len(rest) > MAX_RECORD_BYTES else ""
+        raise InputError(f"Line {first:,} of {name} opens a quote that is not closed{within}. {_QUOTE_ADVICE}")
+
+
+def _closed_length(lines: Lines, separator: bytes, width: int, name: str) -> int:
+    """Where the last record with no open quote ends. Only records of several lines are looked at one by one."""
+    patterns, text, done = _patterns(separator), lines.text, 0
+    while (quote := _end(patterns.single_lines, text, done)) < len(text):
+        start = max(text.rfind(b"\n", done, quote) + 1, text.rfind(b"\r", done, quote) + 1, done)
+        done = _end(patterns.record, text, start)
+        record = text[start:done].rstrip(b"\r\n")
+        quoted = [cell for cell in cells(record, separator) if cell.startswith(b'"')]
+        if not all(re.match(_QUOTED, cell) for cell in quoted):
+            return start
+        closed_midway = any(count_lines(cell) and not re.fullmatch(_QUOTED + rb"\s*", cell) for cell in quoted)
+        if closed_midway or _holds_rows(record, separator, width):
+            first = lines.first + count_lines(text[:start])
+            raise InputError(
+                f"Line {first:,} of {name} opens a quote that runs on to line {first + count_lines(record):,}, which "
+                f"would make those rows one. {_QUOTE_ADVICE}"
+            )
+    return len(text)
+
+
+def _end(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
+    match = pattern.match(text, start)
+    assert match is not None
+    return match.end()
+
+
+def _holds_rows(record: bytes, separator: bytes, width: int) -> bool:
+    """Two stray quotes, such as ditto marks, make a valid cell of the rows between them.
+
+    A cell of prose differs: no two of its lines have the header's width and a number in the same place.
+    """
+    numbers = [
+        {at for at, cell in enumerate(row) if _NUMBER.fullmatch(cell)}
+        for line in record.splitlines()
+        if len(row := line.split(separator)) == width
+    ]
+    return any(one & other or not one | other for one, other in zip(numbers, numbers[1:], strict=False))
