@@ -142,6 +142,13 @@ def test_a_minus_sign_matches_names_as_other_terms_do(tmp_path):
     assert list(matrix("y1 ~ . - y1 - y2 - g - day - h + size", tmp_path, table)) == ["X", "SIZE"]
 
 
+def test_an_ordered_categorical_keeps_its_order(tmp_path):
+    levels = pd.Categorical.from_codes(TABLE["h"] + 1, ["none", "low", "mid", "high"], ordered=True)
+    found = matrix("y1 ~ g + C(k, reference='mid')", tmp_path, TABLE.assign(g=levels, k=levels[::-1]))
+    assert [name.partition("[T.")[2] for name in found] == ["mid]", "high]", "low]", "high]"]
+    np.testing.assert_array_equal(found["g[T.high]"], TABLE["h"] == 2)
+
+
 WIDE = pd.DataFrame(np.random.default_rng(0).integers(0, 2, (40, 61)), columns=["y", *(f"x{j}" for j in range(60))])
 
 
@@ -154,6 +161,7 @@ WIDE = pd.DataFrame(np.random.default_rng(0).integers(0, 2, (40, 61)), columns=[
         ".*.*.*.",
         "*".join(WIDE.columns[1:]),
         ":".join(f"C(x{j})" for j in range(30)),
+        " + ".join(":".join(f"C(x{j})" for j in range(first, first + 9)) for first in range(50)),
     ],
     ids=lambda right: right[:16],
 )

@@ -70,7 +70,7 @@ def test_knots_ignore_order_and_batches_in_bounded_memory(offset, monkeypatch):
     monkeypatch.setattr(splines, "_DISTINCT_VALUES", 2000)
     values, found = offset + np.random.default_rng(0).lognormal(size=50_000) - 1, []
     for order, batches in ((values, 1), (np.sort(values), 70), (np.sort(values)[::-1], 333)):
-        tally = splines.Tally()
+        tally = splines.ValueCounts()
         for batch in np.array_split(order, batches):
             tally.add(batch)
             assert len(tally.values) <= 2000

@@ -18,7 +18,7 @@ from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, read_saved
 
 FORMAT_VERSION = 1
 
-Setting = str | bool | int | float | list[str | list[float]] | None
+Setting = str | bool | Count | float | list[str | list[float]] | None
 Vector = Annotated[list[float], Meta(min_length=1)]
 
 

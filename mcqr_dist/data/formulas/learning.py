@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import product
+from itertools import chain, product
 from math import prod
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.data.formulas.encoding import Covariate, Variable
 from mcqr_dist.data.formulas.expressions import powers
-from mcqr_dist.data.formulas.splines import Tally
+from mcqr_dist.data.formulas.splines import ValueCounts
 from mcqr_dist.data.formulas.syntax import Name, Syntax, full_rank_parts
 from mcqr_dist.data.tables.batches import Batch
 from mcqr_dist.data.tables.table import fold, matching, quoted
@@ -25,7 +25,7 @@ def learn_constants(variables: Iterable[Variable], batches: Iterable[Batch]) -> 
     waiting = {node: v.text for v in variables for node in v.expression.root.learners()}
     while waiting:
         ready = [node for node in waiting if not waiting.keys() & node.inputs[0].learners()]
-        sums = {node: Tally() if node.operation in ("bs", "cr") else _PowerSums(node.width) for node in ready}
+        sums = {node: ValueCounts() if node.operation in ("bs", "cr") else _PowerSums(node.width) for node in ready}
         for batch in batches:
             for node in ready:
                 values = node.inputs[0].value(batch)
@@ -127,15 +127,20 @@ def make_covariates(syntax: Syntax, variables: dict[Name, Variable]) -> list[Cov
     for text, names in syntax.nestings.items():
         if factors.isdisjoint(names):
             raise InputError(f"In the formula, {text} would nest numbers in numbers. For a ratio, write I({text}).")
-    for term in syntax.terms:  # it spans every cell of its factors, and finding its parts takes as long as that
-        if (cells := prod(len(choices(name, False)) for name in term)) - 1 > MAX_COVARIATES:
-            require_shape(cells - 1, len(syntax.responses))
+    spanned, count = {frozenset[Name]()}, 0  # counted first, since finding the parts of too many terms takes minutes
+    for term in syntax.terms:
+        for part in product(*([(), (name,)] if name in factors else [(name,)] for name in term)):
+            if (cell := frozenset(chain(*part))) not in spanned:
+                spanned.add(cell)
+                count += prod(len(choices(name, True)) for name in cell)
+            if len(spanned) > 2 * MAX_COVARIATES:
+                raise InputError(f"The model has over {count - 1:,} covariates, and the limit is {MAX_COVARIATES:,}.")
+    require_shape(count, len(syntax.responses))
     products = [
         (":".join(name.text for name in term), [choices(*part) for part in parts])
         for term, spans in zip(syntax.terms, full_rank_parts(syntax.terms, factors), strict=True)
         for parts in spans
     ]
-    require_shape(sum(prod(map(len, options)) for _, options in products), len(syntax.responses))
     return [
         Covariate(":".join(label for label, _ in chosen[::-1]), term, [part for _, part in chosen[::-1]])
         for term, options in products

@@ -7,7 +7,7 @@ from mcqr_dist.arrays import Floats
 _DISTINCT_VALUES = 2**18  # a tally is exact up to this many
 
 
-class Tally:
+class ValueCounts:
     """How often each value occurs, in bounded memory.
 
     Values lose the fewest trailing bits that leave `_DISTINCT_VALUES` different ones. That number depends only on

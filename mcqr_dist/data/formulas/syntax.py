@@ -32,13 +32,13 @@ class Name(NamedTuple):
     is_column: bool  # or else an expression
 
 
-Term = tuple[Name, ...]
-Terms = dict[frozenset[Name], Term]  # as first written, by the names as the table spells them
+FormulaTerm = tuple[Name, ...]
+Terms = dict[frozenset[Name], FormulaTerm]  # as first written, by the names as the table spells them
 
 
 class Syntax(NamedTuple):
     responses: list[Name]
-    terms: list[Term]
+    terms: list[FormulaTerm]
     nestings: dict[str, list[Name]]  # each a/b, with its names; between numbers it was surely meant as a ratio
     removed: list[Name]  # by a minus sign
 
@@ -250,7 +250,7 @@ def _arithmetic(tree: Tree, cause: str) -> InputError:
     return InputError(f"In the formula, {_spelt(tree)} {cause}. For arithmetic, write I({_spelt(tree)}).")
 
 
-def full_rank_parts(terms: list[Term], factors: set[Name]) -> list[list[list[tuple[Name, bool]]]]:
+def full_rank_parts(terms: list[FormulaTerm], factors: set[Name]) -> list[list[list[tuple[Name, bool]]]]:
     """For each term, the products that span it. True marks a factor whose reference level is left out."""
     if not factors:
         return [[[(name, False) for name in term]] for term in terms]
