@@ -7,7 +7,7 @@ import click
 import mcqr_dist
 from mcqr_dist.files import guard_output
 from mcqr_dist.minimax.options import ClassifierOptions
-from mcqr_dist.options import WhereOptions, declared
+from mcqr_dist.options import ReadOptions, WhereOptions, declared
 from mcqr_dist.text import printable
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import NOT_CONVERGED, given, json_option, options_of, out_option
@@ -22,6 +22,7 @@ def classify() -> None:
 @click.argument("data")
 @click.option("--formula", metavar="F", help='The model for a table, such as "kind ~ x + C(g)".  [default: label ~ .]')
 @options_of(ClassifierOptions)
+@options_of(ReadOptions)
 @options_of(WhereOptions)
 @out_option
 @json_option
@@ -29,10 +30,10 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
     """Learn from DATA, a zarr group or a table, and print bounds on the error rate."""
     if out is not None:
         guard_output(out, "classifier", data)
-    where = {name: options.pop(name) for name in options.keys() & declared(WhereOptions)}
-    classifier = mcqr_dist.MinimaxRiskClassifier(**given(options))
+    model = {name: options.pop(name) for name in options.keys() & declared(ClassifierOptions)}
+    classifier = mcqr_dist.MinimaxRiskClassifier(**given(model))
     with progress_display() as progress:
-        classifier.fit(data, formula=formula, progress=progress, **where)
+        classifier.fit(data, formula=formula, progress=progress, **given(options))
     if out is not None:
         classifier.save(out)
     click.echo(classifier.to_json().rstrip() if as_json else classifier.summary())
@@ -46,11 +47,12 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
 @click.option("--out", metavar="FILE", required=True, help="A .csv, .parquet or .zarr path.")
 @click.option("--randomized", is_flag=True, help="Draw each prediction from the probabilities.")
 @click.option("--seed", type=int, help="Seed for those draws, which it turns on.  [default: 0]")
-@options_of(ClassifierOptions, "allow_missing_chunks")
-def predict(model: str, data: str, out: str, randomized: bool, seed: int | None, allow_missing_chunks: bool) -> None:
+@options_of(ReadOptions)
+def predict(model: str, data: str, out: str, randomized: bool, seed: int | None, **reading: Any) -> None:
     """Write the most probable class of each row of DATA, and the probabilities, under a saved MODEL."""
     guard_output(out, "predictions", data)
-    classifier = mcqr_dist.MinimaxRiskClassifier.load(model).set_params(allow_missing_chunks=allow_missing_chunks)
+    classifier = mcqr_dist.MinimaxRiskClassifier.load(model)
     with progress_display() as progress:
-        rows = classifier.write_predictions(data, out, seed=(seed or 0) if randomized else seed, progress=progress)
+        seed = (seed or 0) if randomized else seed
+        rows = classifier.write_predictions(data, out, seed=seed, progress=progress, **reading)
     click.echo(printable(f"Wrote {rows:,} predictions to {out}."))

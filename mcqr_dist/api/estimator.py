@@ -1,60 +1,88 @@
 """`MCQRRegressor`: the same fit, for scikit-learn."""
 
-from dataclasses import field, make_dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from mcqr_dist.api.fitting import fit
 from mcqr_dist.arrays import Floats
-from mcqr_dist.errors import RankError
-from mcqr_dist.options import ModelOptions, declared
-
-# scikit-learn reads an estimator's parameters from the signature of its __init__.
-_Parameters: Any = make_dataclass(
-    "_Parameters",
-    [(name, object, field(default=option.default)) for name, option in declared(ModelOptions).items()],
-    kw_only=True,
-    eq=False,
-    repr=False,
-)
+from mcqr_dist.data import pairs, scikit
+from mcqr_dist.data.rows import column_names
+from mcqr_dist.errors import InputError, RankError
+from mcqr_dist.options import ModelOptions
+from mcqr_dist.results.fit import Fit
 
 
-class MCQRRegressor(_Parameters, MultiOutputMixin, RegressorMixin, BaseEstimator):
-    """Multiple-output composite quantile regression. The parameters are the options of `mcqr_dist.fit`.
+class MCQRRegressor(scikit.PairedScore, MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """Multiple-output composite quantile regression.
 
-    After fitting, `coef_` is (d, p), or (p,) for a flat y, and `result_` is the full `Fit`. Collinear features,
-    as one-hot encoding makes, get the solution of least norm; `result_` is then None, since no single
-    coefficient has a standard error.
+    Parameters
+    ----------
+    **options
+        The model's options, as for `mcqr_dist.fit`: `reference`, `coupling`, `tol`, `seed` and so on.
+
+    Attributes
+    ----------
+    coef_ : ndarray (d, p), or (p,) for a flat y
+    intercept_ : ndarray (d,), or float for a flat y
+    result_ : Fit or None
+        The full fit. Collinear features, as one-hot encoding makes, get the solution of least norm; this is then
+        None, since no single coefficient has a standard error.
     """
 
     coef_: Floats
-    intercept_: Any
+    intercept_: Floats | float
+    result_: Fit | None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, dtype=np.float64, ensure_min_samples=2)
-        weights = None if sample_weight is None else _check_sample_weight(sample_weight, X, ensure_non_negative=True)
+    if TYPE_CHECKING:
+
+        def __init__(self, **options: Unpack[ModelOptions]) -> None: ...
+
+    else:
+        __init__ = scikit.constructor("MCQRRegressor", ModelOptions)
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit arrays that have no missing values.
+
+        Parameters
+        ----------
+        X : array or frame (n, p)
+        y : array or frame (n,) or (n, d)
+        sample_weight : array (n,), optional
+            Sampling weights. A row of weight zero is left out.
+
+        Returns
+        -------
+        self
+        """
+        pairs.require_same_order({"X": X, "y": y, "sample_weight": sample_weight})
+        X, y, weights = (scikit.held(values) for values in (X, y, sample_weight))
+        with scikit.as_input_error():
+            x, flat = validate_data(
+                self, X, y, multi_output=True, y_numeric=True, dtype=np.float64, ensure_min_samples=2
+            )
+            weights = None if weights is None else _check_sample_weight(weights, x, ensure_non_negative=True)
         if weights is not None and not weights.any():
-            raise ValueError("Sample weights must contain at least one non-zero number.")
-        named, responses = X, np.asarray(y, float).reshape(len(y), -1)
-        if hasattr(self, "feature_names_in_"):
-            import pandas as pd
-
-            named = pd.DataFrame(X, columns=self.feature_names_in_, copy=False)
+            raise InputError("Sample weights must contain at least one non-zero number.")
+        responses = np.asarray(flat, float).reshape(len(x), -1)
+        self._covariates = column_names(pairs.labels(X), x.shape[1], "X")
+        data = (scikit.named(x, pairs.labels(X)), scikit.named(responses, pairs.labels(y)))
         try:
-            self.result_: Any = fit((named, responses), weights=weights, **self.get_params())
+            self.result_ = fit(data, weights=weights, **self.get_params())
             coef, intercept = self.result_.coef, self.result_.intercept
         except RankError:
             self.result_ = None
-            coef, intercept = self._least_norm(X, responses, np.ones(len(X)) if weights is None else weights)
-        self.coef_, self.intercept_ = (coef[0], float(intercept[0])) if y.ndim == 1 else (coef, intercept)
+            coef, intercept = self._least_norm(x, responses, np.ones(len(x)) if weights is None else weights)
+        self.coef_, self.intercept_ = (coef[0], float(intercept[0])) if flat.ndim == 1 else (coef, intercept)
         return self
 
-    def predict(self, X: Any) -> Floats:
+    def predict(self, X: ArrayLike) -> Floats:
+        """intercept + coef·x for each row of X (n, p): (n, d), or (n,) for a flat y."""
         check_is_fitted(self)
-        return validate_data(self, X, reset=False, dtype=np.float64) @ self.coef_.T + self.intercept_
+        return scikit.new_covariates(self, X, self._covariates, allow_nan=False) @ self.coef_.T + self.intercept_
 
     def _least_norm(self, x: Floats, y: Floats, weights: Floats) -> tuple[Floats, Floats]:
         """Fit on the directions in which the standardised features vary."""

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from mcqr_dist.data.formulas.applying import Encoded
+from mcqr_dist.data.kinds import identify
+from mcqr_dist.data.matrices import find_matrices, matrix_source
 from mcqr_dist.data.rows import Origin, Piece, Rows, Source, row_ranges
-from mcqr_dist.data.streams import Columns, recut
+from mcqr_dist.data.streams import NamedArrays, recut
 from mcqr_dist.files import plain
 from mcqr_dist.options import fit_options
 
@@ -23,62 +25,63 @@ MEMORY_BYTES = 400_000_000
 _ARRAYS = {"x": "X", "y": "Y", "index": "rows", "weights": "weights", "groups": "groups"}
 
 
-def table_source(name: str, encoded: Encoded, cleanup: ExitStack) -> Source:
+def table_source(encoded: Encoded, cleanup: ExitStack) -> Source:
     stream, held, size = encoded.rows(), [], 0
     for rows in stream:
         held.append(rows)
         if (size := size + rows.x.nbytes + rows.y.nbytes) > MEMORY_BYTES:
-            from mcqr_dist.data.location import Location
-            from mcqr_dist.data.stores import open_store
+            return _spilled(encoded, chain((held.pop(0) for _ in range(len(held))), stream), cleanup)
+    counted, n = _Counted(held), sum(len(rows.index) for rows in held)
+    p, d = len(encoded.covariates), len(encoded.responses)
+    runs = recut(counted, row_ranges(n, p + d)[0][1])
+    parts = [Rows(run["X"], run["Y"], run["rows"], run.get("weights"), run.get("groups")) for run in runs]
+    empty = Rows(np.empty((0, p)), np.empty((0, d)), np.arange(0))
+    pieces = [Piece(partial(replace, part)) for part in parts or [empty]]
+    source = Source(encoded.name, pieces, encoded.covariates, encoded.responses, n, in_memory=True)
+    return replace(source, origin=counted.origin(encoded), classes=encoded.classes)
 
-            path = Path(cleanup.enter_context(TemporaryDirectory(prefix="mcqr-table-"))) / "data.zarr"
-            write_store(path, encoded, chain((held.pop(0) for _ in range(len(held))), stream))
-            source = open_store(Location(str(path)), None, fit_options({}))
-            return replace(
-                source, name=f"the temporary copy of {name} (`mcqr-dist convert` makes one where you choose)"
-            )
-    counted = _Counted(held)
-    p, d, n = len(encoded.covariates), len(encoded.encoding.responses), sum(len(rows.index) for rows in held)
-    parts = [Rows(**run) for run in recut(counted, row_ranges(n, p + d)[0][1])] or [
-        Rows(np.empty((0, p)), np.empty((0, d)), np.empty(0, int))
-    ]
-    pieces = [Piece(partial(replace, part)) for part in parts]
-    return Source(
-        name, pieces, encoded.covariates, encoded.encoding.response_names, n, True, None, counted.origin(encoded)
-    )
+
+def _spilled(encoded: Encoded, stream: Iterable[Rows], cleanup: ExitStack) -> Source:
+    path = Path(cleanup.enter_context(TemporaryDirectory(prefix="mcqr-table-"))) / "data.zarr"
+    write_store(path, encoded, stream)
+    holder = find_matrices(identify(path, {}), by_formula=False, needs_y=True)
+    assert holder is not None
+    advice = "" if encoded.policy.labels else " (`mcqr-dist convert` makes one where you choose)"
+    source = matrix_source(holder, None, fit_options({}), encoded.policy)
+    return replace(source, name=f"the temporary copy of {encoded.name}{advice}", classes=encoded.classes)
 
 
 def write_store(path: Path, encoded: Encoded, stream: Iterable[Rows]) -> tuple[int, Origin]:
     """Write the usable rows to a new zarr group. Returns their number and what the store remembers of the table."""
     from mcqr_dist.data.stores import STORE_KEY, STORE_VERSION
-    from mcqr_dist.data.writing import GrowingGroup, chunk_rows
+    from mcqr_dist.data.writing import GrowingGroup, chunk_rows, holding_interrupts
 
-    covariates, responses = encoded.covariates, encoded.encoding.response_names
     details: dict[str, dict[str, Any]] = {
-        "X": {"columns": covariates, "compress": any(variable.levels for variable in encoded.variables)},
-        "Y": {"columns": responses},
+        "X": {"columns": encoded.covariates, "compress": any(variable.levels for variable in encoded.variables)},
+        "Y": {"columns": encoded.responses},
         "rows": {"compress": True},
         "groups": {"compress": True},
     }
-    store, counted = GrowingGroup(path, chunk_rows(2**40, len(covariates) + len(responses)), details), _Counted(stream)
-    n = store.write({_ARRAYS[field]: values for field, values in columns.items()} for columns in counted)
+    store = GrowingGroup(path, chunk_rows(2**40, len(encoded.covariates) + len(encoded.responses)), details)
+    n = store.write(counted := _Counted(stream))
     origin = counted.origin(encoded)
-    store.group.attrs[STORE_KEY] = {"format_version": STORE_VERSION, **plain(origin.to_dict())}
+    with holding_interrupts():
+        store.group.attrs[STORE_KEY] = {"format_version": STORE_VERSION, **plain(origin.to_dict())}
     return n, origin
 
 
 class _Counted:
-    """Passes on the rows' arrays, and adds up those that were left out."""
+    """Passes on the rows' arrays under the names that a store gives them, and adds up the rows that were left out."""
 
     def __init__(self, stream: Iterable[Rows]) -> None:
         self.stream, self.n_dropped, self.reasons = stream, 0, Counter[tuple[str, str]]()
 
-    def __iter__(self) -> Iterator[Columns]:
+    def __iter__(self) -> Iterator[NamedArrays]:
         for rows in self.stream:
             self.n_dropped += rows.n_dropped
             self.reasons += rows.reasons
-            yield {field: values for field in _ARRAYS if (values := getattr(rows, field)) is not None}
+            yield {name: values for field, name in _ARRAYS.items() if (values := getattr(rows, field)) is not None}
 
     def origin(self, encoded: Encoded) -> Origin:
         weights, groups = (",".join(columns) or None for columns in (encoded.weights, encoded.groups))
-        return Origin(weights, groups, plain(encoded.encoding.to_dict()), self.n_dropped, self.reasons, encoded.notes)
+        return Origin(weights, groups, encoded.encoding.to_dict(), self.n_dropped, self.reasons, encoded.notes)

@@ -2,83 +2,77 @@
 
 import os
 import zipfile
-from difflib import get_close_matches
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from mcqr_dist.data import storage
 from mcqr_dist.errors import InputError
 from mcqr_dist.options import ReadOptions, read_options
 
-_TEXT = {".csv", ".tsv", ".txt", ".tab", ".dat"}
-_PARQUET = {".parquet", ".parq", ".pq"}
-_FOREIGN = {".xls", ".xlsx", ".ods", ".json", ".npy", ".npz", ".nc", ".h5", ".feather", ".rds", ".dta", ".sav", ".pkl"}
+_TABLES = {".csv", ".tsv", ".txt", ".tab", ".dat", ".parquet", ".parq", ".pq"}
+_GROUP_FILES = ("zarr.json", ".zgroup")
 
 
 class Given(NamedTuple):
-    kind: str  # pair, zarr, text, parquet, frame or dataset
-    data: Any  # for zarr a Location, and for text and parquet an absolute path or a URL
+    kind: Literal["pair", "zarr", "table", "frame", "dataset"]
+    data: Any  # for zarr a Location, and for a table an absolute path or a URL
     reading: ReadOptions
 
 
-def identify(data: Any, options: ReadOptions) -> Given:
+def identify(data: Any, options: Mapping[str, object]) -> Given:
     reading = read_options(options)
     if isinstance(data, tuple | list) and len(data) == 2:
         return Given("pair", data, reading)
-    if hasattr(data, "data_vars"):
+    if hasattr(type(data), "data_vars"):
         return Given("dataset", data, reading)
-    if hasattr(data, "columns") and hasattr(data, "iloc"):
+    if is_frame(data):
         return Given("frame", data, reading)
     if isinstance(data, str | os.PathLike):
-        data = absolute(data)
-        if (kind := _kind_at(data)) != "zarr":
-            return Given(kind, data, reading)
+        data = storage.absolute(data)
+        if not _holds_a_group(data):
+            return Given("table", data, reading)
     elif not hasattr(data, "array_keys"):
+        advice = " Call its collect() first." if hasattr(data, "collect") else ""
         raise InputError(
-            f"Expected a path, a zarr group, a DataFrame, a Dataset or a pair (X, Y), not {type(data).__name__}."
+            "Expected a path, a zarr group, a DataFrame, an Arrow table, a Dataset or a pair (X, Y), "
+            f"not {type(data).__name__}.{advice}"
         )
     from mcqr_dist.data.location import Location
 
     return Given("zarr", Location.of(data, reading["allow_missing_chunks"]), reading)
 
 
-def absolute(path: str | os.PathLike[str]) -> str:
-    """A URL as it is, or a local path that exists, in a form that means the same on a worker."""
-    text = os.fspath(path).removeprefix("file://")
-    if "://" in text:
-        return text
-    local = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 (a link keeps its own suffix)
-    if not local.exists():
-        near = get_close_matches(local.name, [item.name for item in local.parent.glob("*")], 1)
-        raise InputError(f"{text} does not exist." + (f" Did you mean {near[0]}?" if near else ""))
-    if not (local.is_file() or local.is_dir()):
-        raise InputError(f"{text} is a pipe or a device, but data is read more than once. Save it to a file first.")
-    return str(local)
+def is_frame(data: object) -> bool:
+    """Whether this is a pandas or Dask DataFrame, or a table that streams as Arrow, such as a polars DataFrame."""
+    kind = type(data)
+    if hasattr(kind, "iloc"):
+        return hasattr(kind, "columns")
+    return hasattr(kind, "__arrow_c_stream__") and (hasattr(kind, "columns") or not hasattr(kind, "__array__"))
 
 
-def _kind_at(url: str) -> str:
+def is_array(data: object) -> bool:
+    """Whether this is X alone, and not something that holds it."""
+    if isinstance(data, list):  # rows, unless it is a pair
+        return np.ndim(data[:1]) < 3
+    return hasattr(type(data), "__array__") and not (is_frame(data) or hasattr(type(data), "data_vars"))
+
+
+def _holds_a_group(url: str) -> bool:
     suffixes = [suffix.lower() for suffix in PurePosixPath(url.rstrip("/").partition("?")[0]).suffixes] or [""]
-    if suffixes[-1] == ".zarr":
-        return "zarr"
-    if suffixes[-1] in _PARQUET:
-        return "parquet"
-    if suffixes[-1] in _FOREIGN:
-        raise InputError(f"{url} is not a kind of file that can be read. Save it as CSV, Parquet or zarr.")
+    if suffixes[-1] in (".zarr", ".parquet"):
+        return suffixes[-1] == ".zarr"
     if suffixes[-1] == ".zip":
         if "://" in url or not zipfile.is_zipfile(url):
-            return "text" if _TEXT & {*suffixes} else "zarr"
+            return not _TABLES & {*suffixes}
         with zipfile.ZipFile(url) as archive:
             names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
-        if any(name.endswith(("zarr.json", ".zgroup")) for name in names):
-            return "zarr"
-        if len(names) != 1:
+        is_group = any(name.endswith(_GROUP_FILES) for name in names)
+        if not is_group and len(names) != 1:
             raise InputError(f"{url} holds {len(names)} files, and neither one table nor a zarr group.")
-        return "text"
-    import fsspec
-
-    try:
-        filesystem, path = fsspec.url_to_fs(url)
-        if not filesystem.isdir(path):
-            return "text"
-        return "zarr" if any(filesystem.exists(f"{path}/{name}") for name in ("zarr.json", ".zgroup")) else "parquet"
-    except Exception as error:  # each storage library has errors of its own
-        raise InputError(f"{url} cannot be opened: {error}") from error
+        return is_group
+    with storage.reading(f"{url} cannot be opened"):
+        filesystem, path = storage.filesystem_at(url)
+        return filesystem.isdir(path) and any(filesystem.exists(f"{path}/{name}") for name in _GROUP_FILES)

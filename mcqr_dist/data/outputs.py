@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mcqr_dist.data.streams import Columns, ahead
+from mcqr_dist.data.streams import NamedArrays, ahead
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, staged
 from mcqr_dist.text import FORMULA_START, inert
 
 
-def write_table(path: PathLike, batches: Iterable[Columns], *inputs: object) -> int:
+def write_table(path: PathLike, batches: Iterable[NamedArrays], *inputs: object) -> int:
     """Write predictions made from `inputs` in the format that the path's suffix names. Returns the number of rows."""
     guard_output(path, "predictions", *inputs)
     suffix = Path(path).suffix.lower()
@@ -27,14 +27,14 @@ def write_table(path: PathLike, batches: Iterable[Columns], *inputs: object) -> 
         return sum(_WRITERS[suffix](draft, first, chain([first], stream)))
 
 
-def _arrow(columns: Columns) -> pa.Table:
+def _arrow(columns: NamedArrays) -> pa.Table:
     return pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
 
 
-def _csv(path: Path, _: Columns, batches: Iterable[Columns]) -> Iterator[int]:
+def _csv(path: Path, _: NamedArrays, batches: Iterable[NamedArrays]) -> Iterator[int]:
     from pyarrow import csv
 
-    def encode(numbered: tuple[int, Columns]) -> tuple[pa.Buffer, int]:
+    def encode(numbered: tuple[int, NamedArrays]) -> tuple[pa.Buffer, int]:
         table, text = _arrow(numbered[1]), pa.BufferOutputStream()
         cells = [
             pc.replace_substring_regex(c, f"^({FORMULA_START})", r"'\1") if pa.types.is_string(c.type) else c
@@ -50,7 +50,7 @@ def _csv(path: Path, _: Columns, batches: Iterable[Columns]) -> Iterator[int]:
             yield count
 
 
-def _parquet(path: Path, first: Columns, batches: Iterable[Columns]) -> Iterator[int]:
+def _parquet(path: Path, first: NamedArrays, batches: Iterable[NamedArrays]) -> Iterator[int]:
     from pyarrow import parquet
 
     schema = _arrow(first).schema
@@ -63,7 +63,7 @@ def _parquet(path: Path, first: Columns, batches: Iterable[Columns]) -> Iterator
             yield len(table)
 
 
-def _zarr(path: Path, first: Columns, batches: Iterable[Columns]) -> Iterator[int]:
+def _zarr(path: Path, first: NamedArrays, batches: Iterable[NamedArrays]) -> Iterator[int]:
     """A group with one array for each column."""
     from mcqr_dist.data.writing import GrowingGroup
 

@@ -1,110 +1,201 @@
-"""A pair (X, Y) of NumPy or Dask arrays."""
+"""What a user's arrays mean, whichever library they come from: their values, column names, index and mask."""
 
-from functools import partial
-from typing import Any
+import sys
+from collections.abc import Mapping
+from itertools import combinations
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import dask
 import numpy as np
 
-from mcqr_dist.data.rows import (
-    Origin,
-    Piece,
-    Rows,
-    Source,
-    column_names,
-    group_codes,
-    label_of,
-    model_shape,
-    require_numbers,
-    row_ranges,
-    usable_rows,
-)
+from mcqr_dist.data.rows import column_names, label_of, require_numbers
 from mcqr_dist.errors import InputError
 
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray
+    from distributed import Client
 
-def open_pair(x: Any, y: Any, weights: Any, groups: Any) -> Source:
-    given = {"X": x, "Y": y, "weights": weights, "groups": groups}
-    arrays = {name: as_array(name, values) for name, values in given.items() if values is not None or name in "XY"}
-    n, p, d = model_shape({name: values.shape for name, values in arrays.items()}, "the arrays")
-    covariates, responses = column_names(labels(x), p, "X"), column_names(labels(y), d, "Y")
-    origin = Origin(None if weights is None else "(array)", None if groups is None else "(array)")
-    pieces, in_memory = cut(partial(_load, covariates + responses), arrays, p + d)
-    return Source("the arrays", pieces, covariates, responses, n, in_memory, None, origin)
+Foreign = Any  # an array, Series or frame of any library, known only by the attributes that it has
+Content = Literal["numbers", "labels", "identifiers"]
 
 
-def cut(load: Any, arrays: dict[str, Any], width: int) -> tuple[list[Piece], bool]:
-    """Pieces that call `load(start, **blocks)` on runs of the arrays' rows, and whether the arrays are in memory."""
-    ranges = row_ranges(len(next(iter(arrays.values()))), width)
-    lazy = {name: _blocks(values, ranges) for name, values in arrays.items() if dask.is_dask_collection(values)}
-    pieces = []
-    for number, (start, stop) in enumerate(ranges):
-        held = {name: values[start:stop] for name, values in arrays.items() if name not in lazy}
-        pieces.append(Piece(partial(_call, load, start, held, list(lazy)), tuple(b[number] for b in lazy.values())))
-    return pieces, not lazy
+class Array(Protocol):
+    """A NumPy array, a Dask array with known chunk sizes, or an array in storage."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
-def _call(load: Any, start: int, held: dict[str, Any], names: list[str], *blocks: Any) -> Any:
-    return load(start, **held, **dict(zip(names, blocks, strict=True)))
+def adopted(values: Foreign, allow_missing_chunks: bool = False) -> Foreign:
+    """Arrow and polars data as pandas, and a zarr array behind the check for lost chunks. Anything else as it is."""
+    kind = type(values)
+    if is_zarr_array(values):
+        from mcqr_dist.data.members import CheckedArray
+
+        return CheckedArray.of(values, allow_missing_chunks)
+    is_arrow = hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "__arrow_c_array__")
+    if not is_arrow or hasattr(kind, "iloc") or hasattr(kind, "dims"):  # pandas and xarray speak Arrow too
+        return values
+    import pyarrow as pa
+
+    column = pa.chunked_array(values)
+    if pa.types.is_struct(column.type):
+        return pa.Table.from_struct_array(column).to_pandas(integer_object_nulls=True, ignore_metadata=True)
+    return column.to_pandas(integer_object_nulls=True).rename(getattr(values, "name", None) or None)
 
 
-def _load(names: list[str], start: int, X: Any, Y: Any, weights: Any = None, groups: Any = None) -> Rows:
-    codes = None if groups is None else group_codes(groups)
-    return usable_rows(names, np.arange(start, start + len(X)), X, Y, weights, codes)
+def is_zarr_array(values: object) -> bool:
+    return hasattr(type(values), "store_path") and hasattr(type(values), "chunks")
 
 
-def _blocks(values: Any, ranges: list[tuple[int, int]]) -> Any:
-    chunks = (tuple(stop - start for start, stop in ranges), *values.shape[1:])
-    return values.rechunk(chunks, method="tasks").to_delayed().ravel()
+def is_stored(values: object) -> bool:
+    """Whether an adopted array is read from a store when it is sliced."""
+    return hasattr(values, "location") and not hasattr(type(values), "__array__")
 
 
-def labels(values: Any) -> list[Any] | None:
-    """The column names of a DataFrame, Series or DataArray, if it has any of its own."""
-    if hasattr(values, "dims"):
-        if values.ndim == 2 and values.dims[1] in values.coords:
-            return [label_of(name) for name in values[values.dims[1]].values.tolist()]
-        return None if (names := values.attrs.get("columns")) is None else list(names)
-    names = list(values.columns) if hasattr(values, "columns") else [getattr(values, "name", None)]
-    return names if hasattr(values, "index") and all(isinstance(name, str) for name in names) else None
+def as_array(name: str, values: Foreign, content: Content) -> Array:
+    """An adopted array's values. A mask stays on, and identifiers keep every digit."""
+    if isinstance(values, str):
+        raise InputError(f"With arrays, {name} must be an array with a value for each row, not {values!r}.")
+    if hasattr(type(values), "dims"):  # an xarray DataArray
+        values = values.data
+    if content == "identifiers" and isinstance(values, list | tuple):
+        values = np.array(values, object)
+    elif content == "identifiers" and not isinstance(getattr(values, "dtype", np.dtype(object)), np.dtype):
+        values = values.astype(object)  # with a gap, pandas would hand NumPy its whole numbers as floats
+    if hasattr(type(values), "iloc") and content == "numbers":
+        for dtype in np.atleast_1d(values.dtypes):
+            require_numbers(dtype if dtype.kind in "mMc" else float, name)
+    if hasattr(type(values), "to_dask_array"):
+        values = (values.astype(float) if content == "numbers" else values).to_dask_array(lengths=True)
+    if dask.is_dask_collection(values):
+        values = values.copy().compute_chunk_sizes() if np.isnan(values.shape).any() else values
+    elif not is_stored(values):
+        values = _in_memory(name, values, content)
+    if content == "numbers":
+        require_numbers(values.dtype, name)
+    return values
 
 
-def rows_first(dataset: Any, name: str, where: str) -> Any:
-    """A variable of an xarray Dataset, transposed so that the dimension which X and Y share comes first."""
-    if name not in dataset.variables:
-        raise InputError(f"{where} has no variable named {name}.")
-    shared = (
-        [dim for dim in dataset["X"].dims if "Y" not in dataset or dim in dataset["Y"].dims] if "X" in dataset else []
-    )
-    if "X" in dataset and "Y" in dataset and len(shared) != 1:
+def _in_memory(name: str, values: Foreign, content: Content) -> np.ndarray:
+    try:
+        if hasattr(values, "iloc") and content == "numbers":
+            values = values.to_numpy(float, na_value=np.nan)
+        elif isinstance(values, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in values):
+            values = np.ma.stack(values)
+        values = values if isinstance(values, np.ma.MaskedArray | np.memmap) else np.asarray(values)
+        return values.astype(float) if values.dtype == object and content == "numbers" else values
+    except (ValueError, TypeError) as error:
         raise InputError(
-            f"In {where}, X has dimensions {dataset['X'].dims} and Y has {dataset['Y'].dims}. "
+            f"{name} must be a dense array of numbers ({error}). For categories, use a formula."
+        ) from error
+
+
+def labels(values: Foreign) -> list[str] | None:
+    """The names of an adopted array's columns, if it has any of its own."""
+    kind = type(values)
+    if hasattr(kind, "dims") and values.ndim == 2 and values.dims[1] in values.coords:
+        return [label_of(name) for name in values[values.dims[1]].values.tolist()]
+    if hasattr(kind, "dims") or is_stored(values):
+        return values.attrs.get("columns")
+    if hasattr(kind, "iloc") or hasattr(kind, "to_dask_array"):
+        names = list(values.columns) if values.ndim == 2 else [values.name]
+        return None if names == [None] else [str(name) for name in names]
+    return None
+
+
+def response_names(found: list[str] | None, count: int) -> list[str]:
+    """pandas numbers the columns of X and Y alike when they have no names, so Y's become y1, y2 and so on."""
+    return column_names(None if found == _numbered(count) else found, count, "Y")
+
+
+def column_order(found: list[str] | None, count: int, wanted: list[str], letter: str) -> list[int] | slice:
+    """Where an array holds a model's columns: by name if both have names, and otherwise by position."""
+    names, unnamed = column_names(found, count, letter), column_names(None, len(wanted), letter)
+    for spelling in [wanted, _numbered(len(wanted))] if letter == "Y" and wanted == unnamed else [wanted]:
+        if found is not None and set(spelling) <= set(names):
+            return slice(None) if names == spelling else [names.index(name) for name in spelling]
+    if count == len(wanted) and (wanted == unnamed or names in (unnamed, _numbered(count))):
+        return slice(None)
+    raise InputError(f"{letter} has the columns {', '.join(names[:20])}, but the fit needs {', '.join(wanted[:20])}.")
+
+
+def _numbered(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
+
+
+def rows_first(dataset: "xarray.Dataset", name: str) -> "xarray.DataArray":
+    """A variable of a Dataset that holds X, transposed so that the dimension which X and Y share comes first."""
+    if name not in dataset.variables:
+        raise InputError(f"The Dataset has no variable named {name}.")
+    shared = [dim for dim in dataset["X"].dims if "Y" not in dataset or dim in dataset["Y"].dims]
+    if "Y" in dataset and len(shared) != 1:
+        raise InputError(
+            f"In the Dataset, X has dimensions {dataset['X'].dims} and Y has {dataset['Y'].dims}. "
             "They must share exactly one, that of the rows."
         )
-    rows = max(shared, key=dataset.sizes.get, default=None)
+    rows = max(shared, key=dataset.sizes.__getitem__, default=None)
     return dataset[name].transpose(rows, ...) if rows in dataset[name].dims else dataset[name]
 
 
-def as_array(name: str, values: Any) -> Any:
-    """A NumPy array, or a Dask array with known chunk sizes."""
-    if isinstance(values, str):
-        raise InputError(f"With arrays, {name} must be an array with a value for each row, not {values!r}.")
-    if hasattr(values, "to_dask_array"):
-        values = (values if name == "groups" else values.astype(float)).to_dask_array(lengths=True)
-    elif hasattr(values, "dims"):  # an xarray DataArray
-        values = values.data
-    if dask.is_dask_collection(values):
-        values = values.copy().compute_chunk_sizes() if np.isnan(values.shape).any() else values
-    else:
-        try:
-            if hasattr(values, "iloc") and name != "groups":
-                for dtype in np.atleast_1d(values.dtypes):
-                    require_numbers(dtype if dtype.kind in "mMc" else float, name)
-                values = values.to_numpy(float, na_value=np.nan)
-            values = values if np.ma.isMA(values) else np.asarray(values)
-            values = values.astype(float) if values.dtype == object and name != "groups" else values
-        except (ValueError, TypeError) as error:
+def require_same_order(given: Mapping[str, object]) -> None:
+    """Rows are paired by position, so refuse two indexes that hold the same labels in different orders.
+
+    Aligning them would be a guess: after a shuffle, one of the two has often lost its index and been renumbered.
+    """
+    indexes = {name: index for name, values in given.items() if (index := _index(values)) is not None}
+    lazy = any(map(dask.is_dask_collection, indexes.values()))
+    if len(indexes) < 2 or not (lazy or any(not a.equals(b) for a, b in combinations(indexes.values(), 2))):
+        return
+    parts = {
+        name: [*map(dask.delayed(_hash_sums), index.to_delayed())]
+        if dask.is_dask_collection(index)
+        else [_hash_sums(index)]
+        for name, index in indexes.items()
+    }
+    sums = {name: _joined(runs) for name, runs in dask.compute(parts)[0].items()}
+    for (one, (content, order)), (other, (other_content, other_order)) in combinations(sums.items(), 2):
+        if content == other_content and order != other_order:
             raise InputError(
-                f"{name} must be a dense array of numbers ({error}). For categories, use a formula."
-            ) from error
-    if name != "groups":
-        require_numbers(values.dtype, name)
-    return values
+                f"{one} and {other} have the same index in different orders. Pass {other}.loc[{one}.index] to pair "
+                f"their rows by label, or {other}.values to pair them by position."
+            )
+
+
+def _index(values: Foreign) -> "pd.Index | None":
+    kind = type(values)
+    if hasattr(kind, "dims"):
+        return values.indexes.get(values.dims[0]) if values.ndim else None
+    return values.index if hasattr(kind, "iloc") or hasattr(kind, "to_dask_array") else None
+
+
+def _hash_sums(index: "pd.Index") -> tuple[int, int, int]:
+    """The number of labels, the sum of their hashes, and the sum of each hash times its position."""
+    from pandas.util import hash_pandas_object
+
+    hashes = hash_pandas_object(index).to_numpy()
+    return len(hashes), int(hashes.sum()), int(hashes @ np.arange(len(hashes), dtype=np.uint64))
+
+
+def _joined(runs: list[tuple[int, int, int]]) -> tuple[int, int]:
+    """The two sums of a whole index, from those of its partitions."""
+    start = content = order = 0
+    for size, plain, weighted in runs:
+        start, content, order = start + size, content + plain, order + weighted + start * plain
+    return content % 2**64, order % 2**64
+
+
+def holding_client(given: Mapping[str, object]) -> "Client | None":
+    """The client on whose workers any of the arrays are persisted."""
+    if "distributed" not in sys.modules:
+        return None
+    from distributed import futures_of
+
+    futures = futures_of([values for values in given.values() if dask.is_dask_collection(values)])
+    return futures[0].client if futures else None

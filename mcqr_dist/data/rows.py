@@ -3,35 +3,60 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import google_crc32c
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.data.streams import NamedArrays
 from mcqr_dist.errors import InputError, RankError
-from mcqr_dist.options import require_shape
+from mcqr_dist.options import WhereOptions
 from mcqr_dist.randomness import mix
+from mcqr_dist.saved import SavedEncoding
 
+if TYPE_CHECKING:
+    from dask.delayed import Delayed
+    from distributed import Client
+
+R = TypeVar("R")
+
+MAX_CLASSES = 50
+
+_LARGEST = 1e300  # sums and differences of larger numbers overflow
 _PARTITION_BYTES = 2**24
 _PARTITION_ROWS = (2**13, 2**17)  # and more on large data, where a cluster's scheduler would be kept too busy
+
+
+class Policy(NamedTuple):
+    """What a kind of model needs of its rows."""
+
+    labels: bool  # the response is one column of class labels, of which none may be missing, and not numbers
+    keeps_gaps: bool  # a row with a missing covariate stays in, with NaN, and is not left out
+
+
+REGRESSION = Policy(labels=False, keeps_gaps=False)
+CLASSIFICATION = Policy(labels=True, keeps_gaps=True)
 
 
 @dataclass(frozen=True)
 class Rows:
     x: Floats  # (n, p)
-    y: Floats  # (n, d)
+    y: Floats  # (n, d), or (n, 1) labels of any type if the policy says so
     index: Integers  # each row's 0-based position in the data
     weights: Floats | None = None
     groups: Integers | None = None  # equal numbers mark rows of one group
     n_dropped: int = 0
     reasons: Counter[tuple[str, str]] = field(default_factory=Counter)  # (column, reason): rows
+    checksum: int = 0  # of the arrays as they were read, if reading them again could give others
 
 
 class Piece(NamedTuple):
-    """How to make one partition: call `load` on the results of `inputs`, which are Dask delayed objects."""
+    """How to make one partition: call `load` on the results of `inputs`."""
 
     load: Callable[..., Any]
-    inputs: tuple[Any, ...] = ()
+    inputs: tuple["Delayed", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,7 +65,7 @@ class Origin:
 
     weights: str | None = None
     groups: str | None = None
-    encoding: dict[str, Any] | None = None
+    encoding: SavedEncoding | None = None
     n_dropped: int = 0  # while encoding
     reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
@@ -48,11 +73,6 @@ class Origin:
     def to_dict(self) -> dict[str, Any]:
         dropped = [{"column": c, "reason": reason, "rows": n} for (c, reason), n in sorted(self.reasons.items())]
         return {name: value for name, value in vars(self).items() if name != "reasons"} | {"dropped": dropped}
-
-    @classmethod
-    def from_dict(cls, saved: Any) -> "Origin":
-        reasons = Counter({(item["column"], item["reason"]): item["rows"] for item in saved["dropped"]})
-        return cls(saved["weights"], saved["groups"], saved["encoding"], saved["n_dropped"], reasons, saved["notes"])
 
 
 @dataclass(frozen=True)
@@ -65,22 +85,62 @@ class Source:
     responses: list[str]
     n_rows: int  # before the pieces leave any out
     in_memory: bool = False
-    probe: Callable[[], Any] | None = None  # gives the same answer wherever the same data is visible
+    probe: Callable[[], int] | None = None  # gives the same answer wherever the same data is visible
     origin: Origin = Origin()
+    client: "Client | None" = None  # if the data is persisted on its workers
+    classes: np.ndarray | None = None  # if set, the pieces' labels are positions in this array
+
+    def place(self, where: WhereOptions) -> WhereOptions:
+        """Where to run: as asked, but persisted data can only be reached on the cluster that holds it."""
+        if self.client is None:
+            return where
+        address, client = self.client.scheduler.address, where["client"] or self.client
+        if where["workers"] or where["cluster"] or where["scheduler"] or client.scheduler.address != address:
+            raise InputError(
+                f"The arrays are persisted on the cluster at {address}, and the work has to run there. "
+                "Leave out client, workers, cluster and scheduler."
+            )
+        return where | {"client": client}
 
 
-def usable_rows(
-    names: Sequence[str], index: Integers, x: Any, y: Any, weights: Any = None, groups: Floats | None = None
-) -> Rows:
-    """Leave out and count the rows that hold a missing or infinite value.
+def checksum(rows: Rows) -> int:
+    value = 0
+    for values in (rows.index, rows.x, rows.y, rows.weights, rows.groups):
+        if values is not None:
+            value = google_crc32c.extend(value, values.ravel("K").view(np.uint8))
+    return value
 
-    `names` labels x's columns and then y's. `groups` holds codes from `group_codes`.
+
+def noting_checksum(function: Callable[[Rows], R], rows: Rows) -> tuple[R, Counter[int]]:
+    """For a first pass. Added over the partitions, the second result is what `require_unchanged` takes."""
+    return function(rows), Counter([rows.checksum])
+
+
+def require_unchanged(name: str, seen: Counter[int], rows: Rows) -> Rows:
+    """For every later pass: a partition that was read again must be one that the first pass saw."""
+    if rows.checksum not in seen:
+        raise InputError(
+            f"The values in {name} changed between two passes, so no result would describe them. "
+            "Try again when nothing is writing there, or fit a copy."
+        )
+    return rows
+
+
+def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
+    """The usable rows of `X`, `Y`, `rows` and perhaps `weights` and `groups`. Those left out are counted.
+
+    `names` labels X's columns and then Y's. `groups` holds codes from `group_codes`.
     """
-    x, y = (as_floats(block).reshape(len(block), np.prod(block.shape[1:], dtype=int)) for block in (x, y))
-    weights = None if weights is None else as_floats(weights)
-    columns = [*zip(names, [*x.T, *y.T], strict=True)]
-    with np.errstate(over="ignore", invalid="ignore"):
-        columns = [] if np.isfinite(x.sum() + y.sum()) else columns
+    index, x, groups = run["rows"], as_matrix(run["X"]), run.get("groups")
+    y = _class_labels(run["Y"], names[-1], index) if policy.labels else as_matrix(run["Y"])
+    weights = as_floats(run["weights"]) if "weights" in run else None
+    columns: list[tuple[str, Floats]] = []
+    if policy.keeps_gaps:
+        require_moderate(names, index, x)
+    elif not _is_finite(x):
+        columns += zip(names, x.T, strict=False)
+    if not (policy.labels or _is_finite(y)):
+        columns += zip(names[x.shape[1] :], y.T, strict=True)
     columns += [(name, values) for name, values in (("weights", weights), ("groups", groups)) if values is not None]
     keep, reasons = np.ones(len(x), bool), Counter[tuple[str, str]]()
     for name, values in columns:
@@ -94,7 +154,7 @@ def usable_rows(
             raise InputError(f"Row {index[at]:,} has weight {weights[at]:g}. Weights cannot be negative.")
         reasons["weights", "zero"] = int((weights == 0).sum())
         keep &= weights != 0
-    kept: Any = slice(None) if keep.all() else keep
+    kept: slice | np.ndarray = slice(None) if keep.all() else keep
     return Rows(
         x[kept],
         y[kept],
@@ -106,23 +166,75 @@ def usable_rows(
     )
 
 
-def as_floats(values: Any) -> Floats:
+def _is_finite(values: Floats) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool(np.isfinite(values.sum()))
+
+
+def require_moderate(names: Sequence[str], index: Integers, x: Floats) -> None:
+    """Where rows with gaps stay in, an infinite covariate cannot be left out either."""
+    if (huge := np.abs(x) > _LARGEST).any():
+        row, column = np.argwhere(huge)[0]
+        raise InputError(
+            f"{names[column]} is {x[row, column]:g} in row {index[row]:,}. "
+            f"Covariates must be missing, or finite and within ±{_LARGEST:g}."
+        )
+
+
+def _class_labels(values: np.ndarray, name: str, index: Integers) -> np.ndarray:
+    import pandas as pd
+
+    y = np.asarray(values).ravel()
+    if y.dtype.kind in "OSTU":
+        codes, levels = pd.factorize(y.astype(object))
+        y = np.array([*map(label_of, levels), ""])[codes]
+    else:
+        require_numbers(y.dtype, name)
+    missing = y == "" if y.dtype.kind == "U" else ~np.isfinite(y)
+    require_labels(missing | np.ma.getmaskarray(values).ravel(), name, int(index[0]) if len(index) else 0)
+    return y[:, None]
+
+
+def require_labels(missing: np.ndarray, name: str, start: int = 0) -> None:
+    if missing.any():
+        raise InputError(
+            f"{name} is missing in row {start + int(missing.argmax()):,} (counting the first row as 0). "
+            "Every training row needs a label: leave out those without one."
+        )
+
+
+def require_few_classes(count: int, name: str) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(
+            f"{name} has at least {count:,} different values, and the limit is {MAX_CLASSES} classes. "
+            "If it is a measurement, fit a regression; otherwise merge its classes."
+        )
+
+
+def as_floats(values: np.ndarray) -> Floats:
     return np.ma.filled(values.astype(float), np.nan) if np.ma.isMA(values) else np.asarray(values, float)
 
 
-def label_of(value: Any) -> str:
+def as_matrix(values: np.ndarray) -> Floats:
+    return as_floats(values if values.ndim == 2 else values[:, None])
+
+
+def label_of(value: object) -> str:
     """3 and 3.0 are one label: a column may be integer in one partition and, with a gap, float in the next."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
-def group_codes(*columns: Any) -> Floats:
+def group_codes(*columns: np.ndarray) -> Floats:
     """One whole number for each combination of values, the same in every partition; NaN if one is missing."""
     import pandas as pd
 
-    factors = (pd.factorize(values.astype(object) if values.dtype.kind == "T" else values) for values in columns)
-    return hash_labels(*((positions, [*map(label_of, levels.tolist())]) for positions, levels in factors))
+    factors = []
+    for values in columns:
+        positions, levels = pd.factorize(np.asarray(values, object if values.dtype.kind == "T" else None))
+        factors.append((np.where(np.ma.getmaskarray(values), -1, positions), [*map(label_of, levels.tolist())]))
+    return hash_labels(*factors)
 
 
 def hash_labels(*columns: tuple[Integers, list[str]]) -> Floats:
@@ -144,12 +256,12 @@ def too_few_rows(n_rows: int, p: int, n_dropped: int, reasons: Counter[tuple[str
     )
 
 
-def require_numbers(dtype: Any, what: str) -> None:
+def require_numbers(dtype: DTypeLike, what: str) -> None:
     if np.dtype(dtype).kind not in "fiub":
         raise InputError(f"{what} must hold real numbers, not {dtype}.")
 
 
-def column_names(given: Any, count: int, letter: str) -> list[str]:
+def column_names(given: object, count: int, letter: str) -> list[str]:
     """The names that an array gives its columns, or x1, x2 and so on."""
     if given is None:
         return [f"{letter.lower()}{number + 1}" for number in range(count)]
@@ -173,14 +285,6 @@ def require_aligned(shapes: dict[str, tuple[int, ...]], where: str) -> int:
                 "They must match; was an append interrupted?"
             )
     return shapes[first][0]
-
-
-def model_shape(shapes: dict[str, tuple[int, ...]], where: str) -> tuple[int, int, int]:
-    """Check the shapes of X, Y and their companions against each other and the limits. Returns n, p and d."""
-    n = require_aligned(shapes, where)
-    p, d = ((*shapes[name], 1)[1] for name in ("X", "Y"))
-    require_shape(p, d)
-    return n, p, d
 
 
 def row_ranges(n_rows: int, n_columns: int, chunk_rows: int = 1) -> list[tuple[int, int]]:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from dask.system import CPU_COUNT
@@ -11,7 +11,7 @@ from dask.system import CPU_COUNT
 T = TypeVar("T")
 R = TypeVar("R")
 
-Columns = dict[str, Any]  # NumPy arrays whose first axes run over the same rows
+NamedArrays = dict[str, np.ndarray]  # their first axes run over the same rows
 
 _MAX_THREADS = 8
 
@@ -28,9 +28,9 @@ def ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield running.popleft().result()
 
 
-def recut(stream: Iterable[Columns], size: int) -> Iterator[Columns]:
+def recut(stream: Iterable[NamedArrays], size: int) -> Iterator[NamedArrays]:
     """The same rows in runs of `size`, so that nothing depends on how they were batched."""
-    run: Columns = {}
+    run: NamedArrays = {}
     filled = 0
     for columns in stream:
         start, length = 0, len(next(iter(columns.values())))

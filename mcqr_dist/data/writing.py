@@ -11,7 +11,7 @@ import zarr
 from numpy.typing import DTypeLike
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from mcqr_dist.data.streams import Columns, ahead, recut
+from mcqr_dist.data.streams import NamedArrays, ahead, recut
 
 _UNBOUNDED = 2**40
 _CHUNK_BYTES = 2**24
@@ -79,11 +79,11 @@ class GrowingGroup:
         with holding_interrupts():
             self.group, self.rows, self.details = zarr.create_group(path), rows, details or {}
 
-    def write(self, stream: Iterable[Columns]) -> int:
+    def write(self, stream: Iterable[NamedArrays]) -> int:
         """Write every row, and return their number."""
         arrays: dict[str, zarr.Array] = {}
 
-        def chunks() -> Iterator[tuple[int, Columns]]:
+        def chunks() -> Iterator[tuple[int, NamedArrays]]:
             for number, run in enumerate(recut(stream, self.rows)):
                 stop_if_interrupted()
                 for name, values in run.items() if number == 0 else ():
@@ -91,7 +91,7 @@ class GrowingGroup:
                     arrays[name] = create_array(self.group, name, shape, len(values), values.dtype, **details)
                 yield number * self.rows, run
 
-        def store(chunk: tuple[int, Columns]) -> int:
+        def store(chunk: tuple[int, NamedArrays]) -> int:
             for name, values in chunk[1].items():
                 arrays[name][chunk[0] : chunk[0] + len(values)] = values
             return len(values)

@@ -6,16 +6,15 @@ g = `steps`·f: for thresholds, g marks the one bin that each covariate falls in
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn.tree import DecisionTreeClassifier
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.streams import ahead
 
-Patterns = Any  # (columns, n): bins or standardised covariates
+Patterns = np.ndarray  # (columns, n): bins or standardised covariates
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +108,7 @@ class Linear:
 Features = Thresholds | Linear
 
 
-def choose_thresholds(x: Floats, y: Any, count: int) -> Thresholds:
+def choose_thresholds(x: Floats, y: Integers, count: int) -> Thresholds:
     """At most `count` thresholds, from one small tree for each covariate. The weakest splits give way."""
     per_covariate = -(-count // x.shape[1])
     trees = ahead(partial(_splits, y=y, count=per_covariate), x.T)
@@ -120,7 +119,7 @@ def choose_thresholds(x: Floats, y: Any, count: int) -> Thresholds:
     return Thresholds([np.sort(np.array(cuts, float)) for cuts in chosen])
 
 
-def _splits(values: Floats, y: Any, count: int) -> list[tuple[float, float]]:
+def _splits(values: Floats, y: Integers, count: int) -> list[tuple[float, float]]:
     """The fall in Gini impurity and the threshold of each split of a tree on one covariate."""
     # The tree works in float32, which would merge values such as timestamps. Their ranks are exact.
     levels, ranks = np.unique(values, return_inverse=True)

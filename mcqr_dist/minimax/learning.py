@@ -2,26 +2,27 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from itertools import count
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
+from mcqr_dist.data.rows import Rows, Source
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.runner import Runner
 from mcqr_dist.minimax.cuts import Cuts, Point, Support, bounding_cuts, learning_cuts
 from mcqr_dist.minimax.features import Features, choose_scales, choose_thresholds, imputed
 from mcqr_dist.minimax.model import Model
-from mcqr_dist.minimax.options import ClassifierOptions
-from mcqr_dist.minimax.program import Intervals, Solution, maximise
+from mcqr_dist.minimax.options import ClassifierOptions, require_size
+from mcqr_dist.minimax.program import Intervals, Maximum, maximise
 from mcqr_dist.minimax.rules import with_rule
-from mcqr_dist.minimax.sources import Labelled, Source
-from mcqr_dist.minimax.survey import Survey, survey
+from mcqr_dist.minimax.survey import Overview, survey
 from mcqr_dist.progress import Listener, Progress
+
+T = TypeVar("T")
 
 _MIN_CUTS = 100  # a pass brings this many constraints, or half as many as there are features
 
@@ -43,7 +44,7 @@ class Programs:
         """For the support's rule h, the lower bound κ(1 - h) if `sign` is 1, or the upper bound -κ(h - 1) if -1."""
         return _share(sign * self._solve(stage, support, partial(bounding_cuts, self.features, self.room, sign)).value)
 
-    def _solve(self, stage: str, support: Partitions[Support], find: Callable[[Point, Support], Cuts]) -> Solution:
+    def _solve(self, stage: str, support: Partitions[Support], find: Callable[[Point, Support], Cuts]) -> Maximum:
         passes = count(1)
 
         def search(point: Point) -> Cuts:
@@ -64,29 +65,31 @@ def learn(source: Source, runner: Runner, options: ClassifierOptions, listener: 
     if source.probe is not None:
         runner.require_same(source.probe, source.name)
     report(Progress("choosing features"))
-    rows = Partitions[Labelled].of(runner, source.pieces)
-    found = survey(source, rows, options.seed)
+    found, rows = survey(source, Partitions[Rows].of(runner, source.pieces), options["seed"])
     labels, classes = _classes(found, source)
-    options.require_size(len(source.covariates), len(classes))
+    require_size(options, len(source.covariates), len(classes))
     medians = found.medians()
     features = _choose_features(found, medians, source.n_rows, options)
 
     report(Progress("feature means"))
     pattern_bytes = features.patterns(medians[None]).nbytes
     fits = source.n_rows * (2 * pattern_bytes + 8 * len(classes) + 16) <= runner.cache_bytes(source.in_memory)
-    keep: Callable[[Partitions[Any]], Partitions[Any]] = Partitions.kept if fits else lambda partitions: partitions
+
+    def keep(partitions: Partitions[T]) -> Partitions[T]:
+        return partitions.kept() if fits else partitions
+
     reduced = keep(rows.map(partial(_reduce, features, medians, labels)))
     totals = reduced.total(_totals)
     means, widths = totals / source.n_rows, _widths(features, found, source.n_rows, options)
     intervals = Intervals(means - widths, means + widths)
 
-    support, programs = reduced.map(_support), Programs(features, intervals, options.max_passes, report)
+    support, programs = reduced.map(_support), Programs(features, intervals, options["max_passes"], report)
     point, upper = programs.learn(support)
     lower = programs.bound(keep(support.map(partial(with_rule, features, point, False))), 1, "lower bound")
     argmax = keep(support.map(partial(with_rule, features, point, True)))
     argmax_lower, argmax_upper = (programs.bound(argmax, sign, "bounds of the argmax") for sign in (1, -1))
     return Model(
-        label=source.label,
+        label=source.responses[0],
         classes=classes,
         class_counts=totals[:, 0].astype(int).tolist(),
         covariates=source.covariates,
@@ -102,41 +105,43 @@ def learn(source: Source, runner: Runner, options: ClassifierOptions, listener: 
         features=features,
         point=point,
         intervals=intervals,
-        encoding=source.encoding,
-        options=asdict(options),
+        encoding=source.origin.encoding,
+        options=options,
         versions={name: version(name) for name in ("mcqr-dist", "highspy")},
     )
 
 
-def _classes(found: Survey, source: Source) -> tuple[Any, Any]:
+def _classes(found: Overview, source: Source) -> tuple[np.ndarray, np.ndarray]:
     """The labels as the partitions hold them and as the user knows them, both in the order of the latter."""
     known = found.labels if source.classes is None else source.classes[found.labels]
     order = np.argsort(known)
     return found.labels[order], known[order]
 
 
-def _choose_features(found: Survey, medians: Floats, n_rows: int, options: ClassifierOptions) -> Features:
+def _choose_features(found: Overview, medians: Floats, n_rows: int, options: ClassifierOptions) -> Features:
     x = imputed(found.x, medians)
-    if options.features == "linear":
+    if options["features"] == "linear":
         return choose_scales(x, found.low, found.high, n_rows)
-    return choose_thresholds(x, np.searchsorted(found.labels, found.y), options.max_features // len(found.labels) - 1)
+    return choose_thresholds(
+        x, np.searchsorted(found.labels, found.y), options["max_features"] // len(found.labels) - 1
+    )
 
 
-def _widths(features: Features, found: Survey, n_rows: int, options: ClassifierOptions) -> Floats:
-    if options.confidence is None:
-        return np.full(features.size, options.width / math.sqrt(n_rows))
+def _widths(features: Features, found: Overview, n_rows: int, options: ClassifierOptions) -> Floats:
+    if options["confidence"] is None:
+        return np.full(features.size, options["width"] / math.sqrt(n_rows))
     # Thresholds and medians come from the same rows. The Dvoretzky-Kiefer-Wolfowitz inequality gives Hoeffding's
     # width for all thresholds at once, for each class, each covariate and each side that missing values can take.
     events = len(found.labels) * max(features.size, 1 + len(found.low) + int(np.count_nonzero(found.missing)))
     return features.spans(found.low, found.high) * math.sqrt(
-        math.log(2 * events / (1 - options.confidence)) / (2 * n_rows)
+        math.log(2 * events / (1 - options["confidence"])) / (2 * n_rows)
     )
 
 
-def _reduce(features: Features, medians: Floats, labels: Any, rows: Labelled) -> tuple[Floats, Support]:
+def _reduce(features: Features, medians: Floats, labels: np.ndarray, rows: Rows) -> tuple[Floats, Support]:
     """All that the programs need of a partition: the sum of Φ, and the distinct patterns."""
     patterns = features.patterns(imputed(rows.x, medians))
-    return np.array([features.totals(patterns[:, rows.y == label]) for label in labels]), Support.of(patterns)
+    return np.array([features.totals(patterns[:, rows.y[:, 0] == label]) for label in labels]), Support.of(patterns)
 
 
 def _totals(reduced: tuple[Floats, Support]) -> Floats:

@@ -12,7 +12,7 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, plain
 from mcqr_dist.minimax.cuts import Point
 from mcqr_dist.minimax.features import Features, Linear, Patterns, Thresholds, imputed
-from mcqr_dist.minimax.options import ClassifierOptions
+from mcqr_dist.minimax.options import ClassifierOptions, classifier_options
 from mcqr_dist.minimax.program import Intervals
 from mcqr_dist.minimax.rules import probabilities
 from mcqr_dist.saved import Count, SavedEncoding, read_saved
@@ -43,8 +43,8 @@ class Model:
     features: Features
     point: Point
     intervals: Intervals
-    encoding: dict[str, Any] | None
-    options: dict[str, Any]
+    encoding: SavedEncoding | None
+    options: ClassifierOptions
     versions: dict[str, str]
 
     @property
@@ -155,8 +155,9 @@ def _parsed(saved: _SavedClassifier) -> dict[str, object]:
         raise ValueError("its classes are not a list of different labels, each with a count")
     if saved["encoding"] is not None and [item["name"] for item in saved["encoding"]["covariates"]] != covariates:
         raise ValueError("its formula does not make its covariates")
+    options = classifier_options(saved["options"])
     features: Features
-    if saved["options"].features == "linear":
+    if options["features"] == "linear":
         features = Linear(*(_finite(saved["features"], name, p) for name in ("centre", "scale")))
         if (features.scale <= 0).any():
             raise ValueError("a scale is not positive")
@@ -172,7 +173,7 @@ def _parsed(saved: _SavedClassifier) -> dict[str, object]:
         "features": features,
         "point": Point(_finite(saved["point"], "mu", *shape), saved["point"]["nu"]),
         "intervals": Intervals(*(_finite(saved["intervals"], name, *shape) for name in Intervals._fields)),
-        "options": vars(saved["options"]),
+        "options": options,
     }
 
 

@@ -5,7 +5,7 @@ many constraints there are: a new constraint is a new column, and the last basis
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import highspy
 import numpy as np
@@ -20,7 +20,7 @@ _TOLERANCE = 2e-9
 _FIRST_BOX = 1.0
 _MAX_BOX = 1e8
 _COLUMNS_PER_ROW = 3
-_SETTINGS: dict[str, Any] = {
+_SETTINGS: dict[str, bool | int | float | str] = {
     "output_flag": False,
     "presolve": "off",
     "solver": "simplex",
@@ -42,7 +42,7 @@ class Intervals(NamedTuple):
         return float(point.nu + np.minimum(self.low * point.mu, self.high * point.mu).sum())
 
 
-class Solution(NamedTuple):
+class Maximum(NamedTuple):
     """The point meets every constraint, so its value gives a true bound even if it has not converged."""
 
     point: Point
@@ -51,7 +51,7 @@ class Solution(NamedTuple):
     converged: bool
 
 
-def maximise(features: Features, intervals: Intervals, search: Callable[[Point], Cuts], max_passes: int) -> Solution:
+def maximise(features: Features, intervals: Intervals, search: Callable[[Point], Cuts], max_passes: int) -> Maximum:
     """`search` makes one pass over the data, and returns the constraints that a point violates most."""
     program = _Restricted(features, intervals)
     point = Point(np.zeros(intervals.low.shape), 2.0)  # violates a constraint of every pattern
@@ -64,12 +64,12 @@ def maximise(features: Features, intervals: Intervals, search: Callable[[Point],
             raise InputError("No distribution on these rows has the fitted feature means. Give the training rows.")
         if ceiling - value <= _TOLERANCE or point.nu - feasible.nu <= _TOLERANCE:
             if shortfall <= _TOLERANCE:
-                return Solution(best, value, passes, True)
+                return Maximum(best, value, passes, True)
             if not program.widen():
                 break
         program.add(cuts)
         point, ceiling, shortfall = program.solve()
-    return Solution(best, intervals.value(best), passes, False)
+    return Maximum(best, intervals.value(best), passes, False)
 
 
 class _Restricted:
@@ -118,10 +118,12 @@ class _Restricted:
             self.highs.deleteCols(len(idle), (idle + 3 * m).astype(np.int32))
         return Point((self.steps @ duals[:-1]).reshape(self.shape), float(duals[-1])), value, shortfall
 
-    def _append(self, columns: sparse.csr_array, costs: Any, low: Any = 0.0, high: Any = np.inf) -> None:
-        low, high = (np.full(len(costs), end) for end in (low, high))
+    def _append(
+        self, columns: sparse.csr_array, costs: Floats, low: Floats | float = 0.0, high: Floats | float = np.inf
+    ) -> None:
+        values, lows, highs = (np.full(len(costs), end, np.float64) for end in (costs, low, high))
         status = self.highs.addCols(
-            len(costs), costs, low, high, columns.nnz, columns.indptr[:-1], columns.indices, columns.data
+            len(costs), values, lows, highs, columns.nnz, columns.indptr[:-1], columns.indices, columns.data
         )
         if status == highspy.HighsStatus.kError:
             raise SolverError("HiGHS refused a constraint, most likely for the size of a feature.")

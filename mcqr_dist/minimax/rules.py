@@ -1,8 +1,7 @@
 """The classification rules that a solution gives."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.errors import InputError
@@ -30,7 +29,7 @@ def with_rule(features: Features, point: Point, argmax: bool, support: Support) 
     return support._replace(rule=np.eye(rule.shape[1])[rule.argmax(axis=1)] if argmax else rule)
 
 
-def as_rule(given: Any, classes: Any, n_rows: int) -> Floats:
+def as_rule(given: ArrayLike, classes: np.ndarray, n_rows: int) -> Floats:
     """A user's rule, given as a class or as probabilities for each row, as probabilities (n, classes)."""
     values = np.asarray(given)
     if values.shape == (n_rows,):

@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.data.rows import Rows, Source, noting_checksum, require_few_classes, require_unchanged
 from mcqr_dist.errors import InputError
 from mcqr_dist.execution.partitions import Partitions
-from mcqr_dist.minimax.options import require_few_classes
-from mcqr_dist.minimax.sources import Labelled, Source
 from mcqr_dist.randomness import uniform
 
 _SAMPLE_ROWS = 2**16
@@ -18,16 +16,16 @@ _SAMPLE_CELLS = 2**24
 
 
 @dataclass(frozen=True)
-class Survey:
-    labels: Any  # the different ones, in order
+class Overview:
+    labels: np.ndarray  # the different ones, in order
     low: Floats  # for each covariate; NaN if it has no values
     high: Floats
     missing: Integers
     x: Floats  # the sample, which is every row of small data
-    y: Any
+    y: np.ndarray
 
-    def __add__(self, other: "Survey") -> "Survey":
-        return Survey(
+    def __add__(self, other: "Overview") -> "Overview":
+        return Overview(
             np.union1d(self.labels, other.labels),
             np.fmin(self.low, other.low),
             np.fmax(self.high, other.high),
@@ -43,20 +41,21 @@ class Survey:
         return np.array([np.median(v) if len(v) else middle for v, middle in zip(present, middles, strict=True)])
 
 
-def survey(source: Source, rows: Partitions[Labelled], seed: int) -> Survey:
-    share = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(source.covariates)) / source.n_rows
-    found = rows.total(partial(_survey, source.label, share, seed))
-    require_few_classes(len(found.labels), source.label)
+def survey(source: Source, rows: Partitions[Rows], seed: int) -> tuple[Overview, Partitions[Rows]]:
+    """What the rows hold, and the rows for later passes, which refuse to be read differently."""
+    [label], share = source.responses, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(source.covariates)) / source.n_rows
+    found, seen = rows.total(partial(noting_checksum, partial(_survey, label, share, seed)))
+    require_few_classes(len(found.labels), label)
     if len(found.labels) < 2:
         [only] = (found.labels if source.classes is None else source.classes).tolist()
-        raise InputError(f"{source.label} has only one class, {only!r}. A classifier needs at least two.")
+        raise InputError(f"{label} has only one class, {only!r}. A classifier needs at least two.")
     if np.isnan(found.low).any():
         raise InputError(f"{source.covariates[np.isnan(found.low).argmax()]} is missing in every row. Leave it out.")
-    return found
+    return found, rows.map(partial(require_unchanged, source.name, seen))
 
 
-def _survey(label: str, share: float, seed: int, rows: Labelled) -> Survey:
+def _survey(label: str, share: float, seed: int, rows: Rows) -> Overview:
     require_few_classes(len(labels := np.unique(rows.y)), label)
-    chosen = uniform(np.arange(rows.start, rows.start + len(rows.y)), seed) < share
+    chosen = uniform(rows.index, seed) < share
     low, high, missing = np.fmin.reduce(rows.x), np.fmax.reduce(rows.x), np.isnan(rows.x).sum(axis=0)
-    return Survey(labels, low, high, missing, rows.x[chosen], rows.y[chosen])
+    return Overview(labels, low, high, missing, rows.x[chosen], rows.y[chosen, 0])

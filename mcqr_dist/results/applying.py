@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.data.blocks import Block, Model, open_blocks
-from mcqr_dist.data.streams import Columns, ahead
+from mcqr_dist.data.blocks import Block, ModelColumns, open_blocks
+from mcqr_dist.data.streams import NamedArrays, ahead
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.files import PathLike
 from mcqr_dist.inference.regions import Region
@@ -43,7 +43,7 @@ class Applied:
 @dataclass(frozen=True)
 class Application:
     data: Any
-    model: Model
+    model: ModelColumns
     estimates: Floats
     region: Region
     reading: ReadOptions
@@ -66,8 +66,8 @@ class Application:
         """Write row numbers, predictions and, if the data has responses, residuals and ranks."""
         from mcqr_dist.data.outputs import write_table
 
-        def columns(applied: Applied) -> Columns:
-            def named(suffix: str, values: Floats) -> Columns:
+        def columns(applied: Applied) -> NamedArrays:
+            def named(suffix: str, values: Floats) -> NamedArrays:
                 return {f"{name}_{suffix}": row for name, row in zip(self.model.responses, values, strict=True)}
 
             table = {"row": applied.block.index} | named("predicted", applied.predictions)

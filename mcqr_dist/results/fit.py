@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -214,10 +214,10 @@ class Fit(Record):
         return Region.from_dict(dict(self.transport), len(self.responses))
 
     def _apply(self, data: object, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
-        from mcqr_dist.results.applying import Application, Model
+        from mcqr_dist.results.applying import Application, ModelColumns
 
         require_known(ReadOptions, reading, "The reading")
-        model = Model(self.covariates, self.responses, cast(Any, self.encoding))
+        model = ModelColumns(self.covariates, self.responses, self.encoding)
         return Application(data, model, self.estimates, self._region, reading, progress)
 
     def _each_row(

@@ -1,20 +1,23 @@
 """A formula applied to a table: its encoding, and its usable rows as a stream."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.data.formulas import learning
 from mcqr_dist.data.formulas.encoding import Encoding, Variable
-from mcqr_dist.data.formulas.syntax import parse_formula
-from mcqr_dist.data.rows import Rows, hash_labels, too_few_rows, usable_rows
+from mcqr_dist.data.formulas.syntax import Name, Syntax, parse_formula
+from mcqr_dist.data.rows import Policy, Rows, hash_labels, make_rows, require_few_classes, require_labels, too_few_rows
 from mcqr_dist.data.tables.batches import Batch, Replay, Use, column_kinds
 from mcqr_dist.data.tables.cells import Labels
-from mcqr_dist.data.tables.table import Table
+from mcqr_dist.data.tables.table import Table, fold
 from mcqr_dist.errors import InputError
 from mcqr_dist.options import require_shape
 from mcqr_dist.progress import Listener
@@ -26,23 +29,19 @@ class Encoded:
     """Learns the encoding on construction, with as few passes over the table as the formula allows."""
 
     def __init__(
-        self, table: Table, formula: str, weights: list[str], groups: list[str], cleanup: ExitStack, listener: Listener
+        self,
+        table: Table,
+        formula: str,
+        weights: list[str],
+        groups: list[str],
+        policy: Policy,
+        cleanup: ExitStack,
+        listener: Listener,
     ) -> None:
-        self.weights, self.groups = weights, groups
+        self.name, self.weights, self.groups, self.policy = table.name, weights, groups, policy
         extras = {table.find(column) for column in weights + groups}
         syntax = parse_formula(formula, [column for column in table.columns if column not in extras])
-        require_shape(len(syntax.terms), len(syntax.responses))
-        for column in syntax.columns():
-            table.find(column)
-        kinds = column_kinds(table, [n.text for n in syntax.names() if n.is_column and n not in syntax.responses])
-        named = {
-            n: Variable(n.text, kinds.get(n.text, "numbers") if n.is_column else "expression") for n in syntax.names()
-        }
-        for name in syntax.responses:
-            if named[name].expression.is_factor or named[name].expression.root.operation == "poly":
-                raise InputError(f"The response {name.text} must be one column of numbers.")
-            if any(name in term for term in syntax.terms):
-                raise InputError(f"{name.text} is on both sides of the formula.")
+        named = _variables(table, syntax, policy)
         self.variables = list(named.values())
         factors = [variable for variable in self.variables if variable.expression.is_factor]
         uses: list[Use] = [use for variable in self.variables for use in variable.expression.root.uses()]
@@ -54,34 +53,56 @@ class Encoded:
         responses = list(range(len(syntax.responses)))
         self.encoding = Encoding(formula, self.variables, responses, learning.make_covariates(syntax, named))
         self.covariates = [covariate.name for covariate in self.encoding.covariates]
+        self.responses = self.encoding.response_names
+        self.classes = _typed(self.variables[0].levels or []) if policy.labels else None
 
     def rows(self) -> Iterator[Rows]:
         """Rows are left out jointly, and counted by the table's columns and not by the covariates made from them."""
-        names = self.covariates + self.encoding.response_names
+        names, label = self.covariates + self.responses, self.variables[0]
         for batch in (part for whole in self.batches for part in split(whole, len(names))):
             usable, reasons = self._screen(batch)
-            weights = batch.values[self.weights[0], "numbers"] if self.weights else None
-            groups = hash_labels(*(batch.values[column, "labels"] for column in self.groups)) if self.groups else None
-            index = np.arange(batch.start, batch.start + batch.size)
-            arrays = (index, self.encoding.x(batch, strict=False), self.encoding.y(batch), weights, groups)
-            rows = usable_rows(names, *(a if a is None or usable.all() else a[usable] for a in arrays))  # type: ignore[arg-type]
+            run: dict[str, np.ndarray] = {"rows": np.arange(batch.start, batch.start + batch.size)}
+            if self.policy.keeps_gaps:
+                run["X"] = covariates_with_gaps(self.encoding, batch)
+            else:
+                run["X"] = self.encoding.x(batch, strict=False)
+            if self.policy.labels:
+                run["Y"] = label.codes(label.expression.root.value(batch), batch.start, strict=False)
+            else:
+                run["Y"] = self.encoding.y(batch)
+            if self.weights:
+                run["weights"] = batch.values[self.weights[0], "numbers"]
+            if groups := [batch.values[column, "labels"] for column in self.groups]:
+                run["groups"] = hash_labels(*((labels.codes, labels.names) for labels in groups))
+            rows = make_rows(run if usable.all() else {key: run[key][usable] for key in run}, names, self.policy)
             yield replace(rows, n_dropped=batch.size - len(rows.index), reasons=reasons + rows.reasons)
 
     def _learn_levels(self, factors: list[Variable]) -> list[str]:
         """Only usable rows count: a level seen in none of them would make a column of zeros."""
-        counts, reasons = [Counter[str]() for _ in factors], Counter[tuple[str, str]]()
+        counts, reasons = {factor: Counter[str]() for factor in factors}, Counter[tuple[str, str]]()
+        label, n_rows = factors[0] if self.policy.labels else None, 0
         for batch in self.batches:
             usable, left_out = self._screen(batch)
-            reasons += left_out
-            for factor, tally in zip(factors, counts, strict=True):
-                learning.count_levels(factor, batch, usable, tally)
-        if not counts[0]:
-            raise too_few_rows(0, len(factors), batch.start + batch.size if reasons else 0, reasons)
-        return [
-            note for factor, tally in zip(factors, counts, strict=True) for note in learning.set_levels(factor, tally)
-        ]
+            reasons, n_rows = reasons + left_out, n_rows + batch.size
+            for factor, tally in counts.items():
+                if factor is label:
+                    _count_classes(label, batch, tally)
+                elif self.policy.keeps_gaps:
+                    learning.count_levels(factor, batch, factor.expression.root.value(batch).codes >= 0, tally)
+                else:
+                    learning.count_levels(factor, batch, usable, tally)
+        if label is not None:
+            _set_classes(label, counts.pop(label), self.name)
+        for factor, tally in counts.items():
+            if not tally and self.policy.keeps_gaps:
+                raise InputError(f"{factor.text} is missing in every row. Leave it out.")
+            if not tally:
+                raise too_few_rows(0, len(factors), n_rows, reasons)
+        return [note for factor, tally in counts.items() for note in learning.set_levels(factor, tally)]
 
     def _screen(self, batch: Batch) -> tuple[np.ndarray, Counter[tuple[str, str]]]:
+        if self.policy.keeps_gaps:
+            return np.ones(batch.size, bool), Counter()
         faults: dict[tuple[str, str], np.ndarray] = {}
         for (column, _), values in batch.values.items():
             if isinstance(values, Labels):
@@ -95,6 +116,56 @@ class Encoded:
                 faults |= _undefined(variable, batch, faults)
         usable = ~np.any([np.zeros(batch.size, bool), *faults.values()], axis=0)
         return usable, +Counter({key: int(np.count_nonzero(rows)) for key, rows in faults.items()})
+
+
+def _variables(table: Table, syntax: Syntax, policy: Policy) -> dict[Name, Variable]:
+    """The formula's variables, with the responses first. Only a label is a factor among those."""
+    if policy.labels and len(syntax.responses) != 1:
+        raise InputError(f"The classifier takes one label before the ~, not {len(syntax.responses)}.")
+    require_shape(len(syntax.terms), len(syntax.responses))
+    for column in syntax.columns():
+        table.find(column)
+    kinds = column_kinds(table, [n.text for n in syntax.names() if n.is_column and n not in syntax.responses])
+    response = "labels" if policy.labels else "numbers"
+    named = {n: Variable(n.text, kinds.get(n.text, response) if n.is_column else "expression") for n in syntax.names()}
+    for name in syntax.responses:
+        if policy.labels and not named[name].expression.is_factor:
+            named[name] = Variable(f"C({name.text})", "expression")
+        elif not policy.labels and named[name].expression.is_factor:
+            raise InputError(f"The response {name.text} must be one column of numbers.")
+    return named
+
+
+def _count_classes(label: Variable, batch: Batch, classes: Counter[str]) -> None:
+    labels = label.expression.root.value(batch)
+    require_labels(labels.codes < 0, label.text, batch.start)
+    classes.update(labels.names[code] for code in np.unique(labels.codes))
+    require_few_classes(len(classes), label.text)
+
+
+def _set_classes(label: Variable, classes: Counter[str], where: str) -> None:
+    if not classes:
+        raise InputError(f"There are no rows in {where}.")
+    if len({*map(fold, classes)}) < len(classes):  # the factors' check knows what to advise
+        learning.set_levels(label, classes)
+    label.levels = sorted(classes)
+
+
+def _typed(levels: list[str]) -> np.ndarray:
+    """A table's cells are read as text. Labels that all spell whole numbers, or truth values, become those."""
+    if {*levels} == {"False", "True"}:
+        return np.array(levels) == "True"
+    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", level) for level in levels)
+    return np.array([*map(int, levels)] if whole else levels)
+
+
+def covariates_with_gaps(encoding: Encoding, batch: Batch) -> Floats:
+    """The covariates (n, p), with NaN only in the terms that use a missing value. An unknown level is an error."""
+    x = encoding.x(batch, strict=True)
+    if not np.isnan(x[:, 0]).any():  # a missing category blanks its whole row
+        return x
+    terms = [replace(encoding, covariates=list(run)) for _, run in groupby(encoding.covariates, attrgetter("term"))]
+    return np.vstack([term.x(batch, strict=True).T for term in terms]).T
 
 
 def _undefined(
@@ -122,7 +193,5 @@ def split(batch: Batch, width: int) -> Iterator[Batch]:
     size = max(1, _BLOCK_CELLS // width)
     for start in range(0, batch.size, size):
         rows = slice(start, start + size)
-        values = {
-            use: Labels(v.codes[rows], v.names) if isinstance(v, Labels) else v[rows] for use, v in batch.values.items()
-        }
+        values = {use: column[rows] for use, column in batch.values.items()}
         yield Batch(batch.start + start, min(size, batch.size - start), values)
