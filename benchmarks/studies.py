@@ -9,7 +9,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 import mcqr_dist
-from mcqr_dist.cluster.temporary import local_workers
+from mcqr_dist.cluster.connecting import local_workers
 
 _BATCH = 10
 

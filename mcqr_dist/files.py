@@ -152,20 +152,3 @@ def json_text(saved: Mapping[str, object]) -> str:
     return (
         "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(v, allow_nan=False)}" for key, v in saved.items()) + "\n}"
     )
-
-
-def read_json(path: PathLike, what: str, newest_version: int) -> dict[str, Any]:
-    """Read a saved JSON object whose `format_version` this release knows."""
-    try:
-        saved = json.loads(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not {what}: it is not JSON ({error}).") from error
-    if not isinstance(saved, dict) or not isinstance(version := saved.get("format_version"), int):
-        raise InputError(f"{path} is not {what}: it has no format_version.")
-    if version > newest_version:
-        raise InputError(
-            f"{path} has format version {version}, and this release reads up to {newest_version}. Upgrade mcqr-dist."
-        )
-    return saved

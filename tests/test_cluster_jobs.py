@@ -32,6 +32,10 @@ def test_a_dry_run_prints_the_job_script(kind, directives):
     assert "--workers 4" in script
 
 
+def test_days_are_written_as_hours_for_pbs():
+    assert "#PBS -l walltime=50:30:00" in cluster.job_script("big", kind="pbs", walltime="2-02:30:00").splitlines()
+
+
 @pytest.mark.parametrize("kind", ["slurm", "pbs"])
 def test_paths_in_a_job_script_stay_text(kind, home, tmp_path):
     python = tmp_path / "py thon;`touch ran`%s'"
@@ -66,6 +70,8 @@ def test_paths_in_a_job_script_stay_text(kind, home, tmp_path):
         ("a", {"kind": "slurm", "queue": "long\ndate"}, "queue must be"),
         ("a", {"kind": "slurm", "account": "lab --exclusive"}, "account must be"),
         ("a", {"kind": "pbs", "walltime": "2 hours"}, "walltime must be"),
+        ("a", {"kind": "pbs", "walltime": "120"}, "hours, minutes and seconds"),
+        ("a", {"kind": "slurm", "walltime": "02:00"}, "hours, minutes and seconds"),
         ("a", {"kind": "pbs", "cores": 0}, "cores must be"),
     ],
 )

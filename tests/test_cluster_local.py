@@ -14,8 +14,7 @@ import pytest
 
 import mcqr_dist
 from mcqr_dist import InputError, Progress, cluster
-from mcqr_dist.cluster.settings import WORKER_ENVIRONMENT
-from mcqr_dist.cluster.tls import new_keys
+from mcqr_dist.cluster.settings import WORKER_ENVIRONMENT, new_keys
 from mcqr_dist.execution.remote import ClusterRunner
 from tests.real.support import (
     JOBS,

@@ -8,8 +8,7 @@ import kubernetes_validate
 import pytest
 
 import mcqr_dist
-from mcqr_dist.cluster.settings import WORKER_ENVIRONMENT
-from mcqr_dist.cluster.tls import security_of
+from mcqr_dist.cluster.settings import WORKER_ENVIRONMENT, security_of
 from tests.real.containers import DEPLOY, containers, image_environment, manifests
 
 

@@ -5,17 +5,18 @@ import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Unpack
 from urllib.parse import urlsplit
 
 import click
 
 import mcqr_dist
-from mcqr_dist.cluster.plan import Plan
+from mcqr_dist.cluster.plan import ClusterOptions
+from mcqr_dist.cluster.records import ClusterStatus, JobStatus, WorkerStatus
 from mcqr_dist.options import WAIT_SECONDS
 from mcqr_dist.progress import Progress
 from mcqr_dist.text import aligned, printable
-from mcqr_dist_cli.shared import echo_json, given, json_option, options_of
+from mcqr_dist_cli.shared import echo_json, json_option, options_of
 
 _WATCH_SECONDS = 1.0
 
@@ -29,16 +30,16 @@ def cluster() -> None:
 
 @cluster.command()
 @click.argument("name")
-@options_of(Plan)
+@options_of(ClusterOptions)
 @wait_option
 @click.option("--dry-run", is_flag=True, help="Print the job script and start nothing.")
 @json_option
-def up(name: str, wait: float, dry_run: bool, as_json: bool, **options: Any) -> None:
+def up(name: str, wait: float, dry_run: bool, as_json: bool, **options: Unpack[ClusterOptions]) -> None:
     """Start a cluster that runs until `cluster down`. Use it with --cluster NAME."""
     if dry_run:
-        click.echo(mcqr_dist.cluster.job_script(name, **given(options)), nl=False)
+        click.echo(mcqr_dist.cluster.job_script(name, **options), nl=False)
     else:
-        _show(mcqr_dist.cluster.up(name, wait=wait, **given(options)), as_json)
+        _show(mcqr_dist.cluster.up(name, wait=wait, **options), as_json)
 
 
 @cluster.command("list")
@@ -104,14 +105,14 @@ def down(name: str) -> None:
     click.echo(f"Cluster {name} is down.")
 
 
-def _show(now: dict[str, Any], as_json: bool) -> None:
+def _show(now: ClusterStatus, as_json: bool) -> None:
     if as_json:
         echo_json(now)
     else:
         click.echo(_described(now))
 
 
-def _described(now: dict[str, Any]) -> str:
+def _described(now: ClusterStatus) -> str:
     scheduler, port = now["scheduler"], urlsplit(now["dashboard"]).port
     count = f"{len(now['workers'])} of {max(now['wanted'], now['launched'] or 0)}"
     if now["queued"]:
@@ -136,12 +137,12 @@ def _described(now: dict[str, Any]) -> str:
     return "\n\n".join(tables)
 
 
-def _job_row(job: dict[str, Any]) -> tuple[str, ...]:
+def _job_row(job: JobStatus) -> tuple[str, ...]:
     elapsed = timedelta(seconds=max(0, round(time.time() - job["started"])))
-    return job["name"], str(elapsed), str(Progress(**{name: job[name] for name in Progress._fields}))
+    return job["name"], str(elapsed), str(Progress._make(map(job.get, Progress._fields)))
 
 
-def _worker_row(worker: dict[str, Any]) -> tuple[str, ...]:
+def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:
     memory = f"{worker['memory'] / 1e9:.2f} of {worker['memory_limit'] / 1e9:.1f} GB"
     cpu = f"{worker['cpu_percent']:.0f}%"
     return (

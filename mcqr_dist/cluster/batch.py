@@ -4,23 +4,22 @@ import getpass
 import shlex
 import time
 from contextlib import suppress
-from typing import Any
 
 from dask_jobqueue.pbs import PBSJob
 from dask_jobqueue.slurm import SLURMJob
 
-from mcqr_dist.cluster.launching import AGENT, Census, output_of
-from mcqr_dist.cluster.records import KEYS, LOGS, Record
+from mcqr_dist.cluster.launching import SUPERVISOR, Census, output_of
+from mcqr_dist.cluster.records import KEYS, LOGS, ClusterRecord
 from mcqr_dist.errors import ClusterError
 
-_JOBS: dict[str, Any] = {"slurm": SLURMJob, "pbs": PBSJob}
+_JOBS: dict[str, type[SLURMJob] | type[PBSJob]] = {"slurm": SLURMJob, "pbs": PBSJob}
 _STOP_SECONDS = 10
 
 
 class Batch:
     census_seconds = 5.0  # the queue's controller is shared with everyone
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ClusterRecord) -> None:
         self.record, self.plan = record, record.plan
         self.job_type = _JOBS[self.plan.kind]
 
@@ -39,7 +38,7 @@ class Batch:
             memory=plan.memory or f"{2 * plan.cores}GiB",
             python=f"exec {shlex.quote(plan.python)} -P",
             interface="",
-            worker_command=AGENT,
+            worker_command=SUPERVISOR,
             worker_extra_args=["--workers", plan.cores, "--keys", shlex.quote(str(keys))],
         )
         return str(job.job_script())
@@ -47,9 +46,11 @@ class Batch:
     def scale(self, workers: int) -> None:
         wanted, jobs = -(-workers // self.plan.cores), self._jobs()
         self._cancel(sorted(jobs, key=jobs.__getitem__)[wanted:])  # queued jobs go first
+        # A site's jobqueue.yaml can change the script's own name for the job, but not the command line's.
+        submit = [self.job_type.submit_command, "-J" if self.plan.kind == "slurm" else "-N", self.record.token]
         for _ in range(wanted - len(jobs)):
             # Both systems write a job's output to the folder that it was submitted from.
-            output_of([self.job_type.submit_command], self.script(), self.record.folder / LOGS)
+            output_of(submit, self.script(), self.record.folder / LOGS)
 
     def census(self) -> Census:
         jobs = self._jobs()
@@ -73,7 +74,8 @@ class Batch:
                 output_of([*select, "RST" + "E" * ending]).split(), False
             )
         states = "--states=PENDING,CONFIGURING,RUNNING,SUSPENDED" + ",COMPLETING" * ending
-        lines = output_of(["squeue", "--noheader", f"--user={user}", f"--name={name}", states, "--format=%i %T"])
+        ours = ["--all", f"--user={user}", f"--name={name}"]  # --all includes hidden partitions
+        lines = output_of(["squeue", "--noheader", *ours, states, "--format=%i %T"])
         return {job: state != "RUNNING" for job, state in map(str.split, lines.splitlines())}
 
     def _cancel(self, jobs: list[str]) -> None:

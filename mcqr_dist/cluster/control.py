@@ -9,14 +9,15 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Unpack, cast
 
 import psutil
 
 from mcqr_dist.cluster import records
 from mcqr_dist.cluster.connecting import ask
-from mcqr_dist.cluster.plan import BATCH_KINDS, Plan
-from mcqr_dist.cluster.records import HOME_VARIABLE, KEYS, LOGS, RECORD, Record
+from mcqr_dist.cluster.plan import BATCH_KINDS, ClusterOptions, Plan, require_workers
+from mcqr_dist.cluster.records import HOME_VARIABLE, KEYS, LOGS, RECORD, ClusterRecord, ClusterStatus, ClusterSummary
+from mcqr_dist.cluster.settings import new_keys
 from mcqr_dist.errors import ClusterError, InputError, MCQRError
 from mcqr_dist.files import staged
 from mcqr_dist.options import WAIT_SECONDS, require_between, require_count
@@ -27,11 +28,31 @@ _STOP_SECONDS = 20
 _PROGRAMS = {"ssh": ["ssh"], "slurm": ["sbatch", "squeue", "scancel"], "pbs": ["qsub", "qselect", "qdel"]}
 
 
-def up(name: str, *, wait: float = WAIT_SECONDS, **options: Any) -> dict[str, Any]:
-    """Start a cluster that outlives this process, and return its `status`.
+def up(name: str, *, wait: float = WAIT_SECONDS, **options: Unpack[ClusterOptions]) -> ClusterStatus:
+    """Start a cluster that outlives this process. If it cannot start, nothing of it is left.
 
-    The options are those of `mcqr-dist cluster up` with underscores. Waits up to `wait` seconds for the workers;
-    batch jobs may still be queued after that. If the cluster cannot start, nothing of it is left.
+    Parameters
+    ----------
+    name : str
+        What `fit(..., cluster=name)` and the other functions here will call it.
+    wait : float
+        Seconds to wait for the workers. Batch jobs may still be queued after that.
+    kind : {"local", "ssh", "slurm", "pbs"}
+        Where the workers run.
+    **options
+        Those of `mcqr-dist cluster up`, with underscores. `ClusterOptions` describes each.
+
+    Returns
+    -------
+    ClusterStatus
+        A dict, as from `status`.
+
+    Raises
+    ------
+    InputError
+        If an option is wrong, or a cluster of this name is already up.
+    ClusterError
+        If the scheduler or the workers do not start. The message quotes their logs.
     """
     folder, plan = records.folder_of(name), Plan.of(options)
     require_between("wait", wait, 0, 1e7)
@@ -42,7 +63,7 @@ def up(name: str, *, wait: float = WAIT_SECONDS, **options: Any) -> dict[str, An
         if not (old := records.load(name)).is_stale():
             raise InputError(f"Cluster {name} is already up on {old.host}. Use `cluster scale` or `cluster down`.")
         down(name)
-    record = _start_keeper(name, plan)
+    record = _start_daemon(name, plan)
     try:
         return _await_workers(_await_scheduler(record), wait)
     except BaseException:
@@ -51,39 +72,41 @@ def up(name: str, *, wait: float = WAIT_SECONDS, **options: Any) -> dict[str, An
         raise
 
 
-def job_script(name: str, **options: Any) -> str:
+def job_script(name: str, **options: Unpack[ClusterOptions]) -> str:
     """The script that `up` would submit for each job. Nothing is started or written."""
     from mcqr_dist.cluster.batch import Batch
 
     plan = Plan.of(options)
     if plan.kind not in BATCH_KINDS:
         raise InputError(f"Only kinds {' and '.join(BATCH_KINDS)} have a job script, and this cluster is {plan.kind}.")
-    return Batch(Record(name, plan, _new_token(), "", 0, f"tls://{plan.listen or 'SCHEDULER'}:PORT")).script()
+    return Batch(ClusterRecord(name, plan, _new_token(), "", 0, f"tls://{plan.listen or 'SCHEDULER'}:PORT")).script()
 
 
-def status(name: str) -> dict[str, Any]:
+def status(name: str) -> ClusterStatus:
     """The cluster's addresses, workers and running jobs, as plain data. docs/clusters.md lists the keys."""
-    answer = ask(records.load(name), "mcqr_status")
-    return dict(answer, workers=list(answer["workers"]), jobs=list(answer["jobs"]))
+    answer = cast(ClusterStatus, ask(records.load(name), "mcqr_status"))
+    answer["workers"], answer["jobs"] = list(answer["workers"]), list(answer["jobs"])  # they travel as tuples
+    return answer
 
 
-def overview() -> list[dict[str, Any]]:
+def overview() -> list[ClusterSummary]:
     """Every recorded cluster, whether or not it answers."""
     found = []
     for name in records.names():
-        entry: dict[str, Any] = {"name": name, "kind": None, "host": None, "state": "damaged", "workers": None}
+        entry: ClusterSummary = {"name": name, "kind": None, "host": None, "state": "damaged", "workers": None}
         with suppress(MCQRError):
             record = records.load(name)
-            entry.update(kind=record.plan.kind, host=record.host, state="dead" if record.is_stale() else "unreachable")
-            entry.update(workers=len(status(name)["workers"]), state="running")
+            entry["kind"], entry["host"] = record.plan.kind, record.host
+            entry["state"] = "dead" if record.is_stale() else "unreachable"
+            entry["workers"], entry["state"] = len(status(name)["workers"]), "running"
         found.append(entry)
     return found
 
 
-def scale(name: str, workers: int, *, wait: float = WAIT_SECONDS) -> dict[str, Any]:
+def scale(name: str, workers: int, *, wait: float = WAIT_SECONDS) -> ClusterStatus:
     """Change the number of workers, rounded up to whole jobs, and wait for them as `up` does."""
     record = records.load(name)
-    record.plan.require_workers(workers)
+    require_workers(record.plan.kind, workers)
     require_between("wait", wait, 0, 1e7)
     ask(record, "mcqr_scale", workers=int(workers))
     return _await_workers(record, wait)
@@ -98,19 +121,19 @@ def logs(name: str, lines: int = 50) -> dict[str, str]:
 def down(name: str) -> None:
     """End the scheduler, workers and jobs that `up` started, and remove the keys and logs."""
     record = records.load(name)
-    if (keeper := record.process()) is not None:
+    if (daemon := record.process()) is not None:
         with suppress(psutil.NoSuchProcess):
-            keeper.terminate()
+            daemon.terminate()
             deadline = time.monotonic() + _STOP_SECONDS
-            while keeper.is_running() and keeper.status() != psutil.STATUS_ZOMBIE:
+            while daemon.is_running() and daemon.status() != psutil.STATUS_ZOMBIE:
                 if time.monotonic() > deadline:
-                    keeper.kill()  # its workers end when their pipes close
+                    daemon.kill()  # its workers end when their pipes close
                     break
                 time.sleep(_POLL_SECONDS / 4)
     if record.plan.kind in BATCH_KINDS:
         from mcqr_dist.cluster.batch import Batch
 
-        Batch(record).stop()  # a keeper that was killed has left its queued jobs
+        Batch(record).stop()  # a scheduler daemon that was killed has left its queued jobs
     shutil.rmtree(record.folder)
 
 
@@ -118,13 +141,11 @@ def _new_token() -> str:
     return f"mcqr-{secrets.token_hex(5)}"  # PBS may allow a job's name only 15 characters
 
 
-def _start_keeper(name: str, plan: Plan) -> Record:
-    from mcqr_dist.cluster.tls import new_keys
-
+def _start_daemon(name: str, plan: Plan) -> ClusterRecord:
     token, home = _new_token(), records.home()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The folder appears whole, so of two commands that race for one name only one succeeds.
-    keeper = None
+    daemon = None
     try:
         with staged(home / name, replace=False) as draft:
             draft.mkdir(mode=0o700)
@@ -132,8 +153,8 @@ def _start_keeper(name: str, plan: Plan) -> Record:
             (draft / KEYS).touch(mode=0o600)
             (draft / KEYS).write_text(new_keys())
             with (draft / LOGS / "scheduler.log").open("ab") as log:
-                keeper = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "mcqr_dist.cluster.keeper", name, token],
+                daemon = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "mcqr_dist.cluster.daemon", name, token],
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
@@ -141,15 +162,15 @@ def _start_keeper(name: str, plan: Plan) -> Record:
                     env=os.environ | {HOME_VARIABLE: str(home)},
                     start_new_session=True,
                 )
-            record = Record(name, plan, token, socket.gethostname(), keeper.pid)
+            record = ClusterRecord(name, plan, token, socket.gethostname(), daemon.pid)
             record.save(draft)
     finally:
-        if keeper is not None:
-            threading.Thread(target=keeper.communicate, daemon=True).start()  # lets it go ahead, and reaps it
+        if daemon is not None:
+            threading.Thread(target=daemon.communicate, daemon=True).start()  # lets it go ahead, and reaps it
     return record
 
 
-def _await_scheduler(record: Record) -> Record:
+def _await_scheduler(record: ClusterRecord) -> ClusterRecord:
     deadline = time.monotonic() + _START_SECONDS
     while record.address is None:
         time.sleep(_POLL_SECONDS)
@@ -159,7 +180,7 @@ def _await_scheduler(record: Record) -> Record:
     return record
 
 
-def _await_workers(record: Record, wait: float) -> dict[str, Any]:
+def _await_workers(record: ClusterRecord, wait: float) -> ClusterStatus:
     deadline = time.monotonic() + wait
     while True:
         now = status(record.name)
@@ -178,7 +199,7 @@ def _await_workers(record: Record, wait: float) -> dict[str, Any]:
         time.sleep(_POLL_SECONDS)
 
 
-def _failure(record: Record, what: str) -> ClusterError:
+def _failure(record: ClusterRecord, what: str) -> ClusterError:
     tails = records.read_logs(record.folder, 20)
     notable = {name: [line for line in text.splitlines() if " - INFO - " not in line] for name, text in tails.items()}
     quoted = [f"  {name}: {line}" for name, lines in notable.items() for line in lines[-4:]]

@@ -1,17 +1,18 @@
-"""The private folder that holds each named cluster's plan, keys and logs."""
+"""What is known of a named cluster: the private folder with its plan, keys and logs, and the status that it gives."""
 
 import json
 import os
 import re
 import socket
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Literal, TypedDict
 
 import psutil
 
-from mcqr_dist.cluster.plan import Plan
+from mcqr_dist.cluster.plan import ClusterKind, Plan
 from mcqr_dist.errors import InputError
-from mcqr_dist.files import read_json, write_text
+from mcqr_dist.files import write_text
 
 HOME_VARIABLE = "MCQR_DIST_CLUSTERS"
 RECORD, KEYS, LOGS = "cluster.json", "tls.pem", "logs"
@@ -20,14 +21,72 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _VERSION = 1
 
 
+class SchedulerStatus(TypedDict):
+    address: str
+    host: str
+    pid: int
+
+
+class WorkerStatus(TypedDict):
+    address: str
+    pid: int | None
+    state: str
+    cpu_percent: float
+    memory: int  # bytes
+    memory_limit: int
+    tasks: int
+    results: int
+
+
+class JobStatus(TypedDict):
+    """A running fit or bootstrap, and the fields of its last `Progress`."""
+
+    name: str
+    started: float  # seconds since 1970
+    stage: str
+    done: int
+    total: int | None
+    moment: float | None
+    seconds_left: float | None
+    unit: str
+
+
+class ClusterStatus(TypedDict):
+    name: str
+    kind: ClusterKind
+    scheduler: SchedulerStatus
+    dashboard: str
+    wanted: int
+    launched: int | None  # None until the wanted workers have been asked for
+    queued: int
+    problem: str | None
+    workers: list[WorkerStatus]
+    tasks: int
+    jobs: list[JobStatus]
+
+
+class ClusterSummary(TypedDict):
+    name: str
+    kind: ClusterKind | None
+    host: str | None
+    state: Literal["running", "unreachable", "dead", "damaged"]
+    workers: int | None
+
+
 @dataclass(frozen=True)
-class Record:
+class ClusterRecord:
     name: str
     plan: Plan
     token: str  # marks the scheduler's command line and names the batch jobs, so nothing else is taken for ours
     host: str
     pid: int
     address: str | None = None  # once the scheduler listens
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"mcqr-\w+", self.token) or not 0 <= self.pid < 2**31:
+            raise ValueError("its token and pid are not those of a scheduler")
+        if self.address is not None and not re.fullmatch(r"tls://\S+:\w+", self.address):
+            raise ValueError(f"{self.address!r} is not a scheduler's address")
 
     @property
     def folder(self) -> Path:
@@ -68,19 +127,18 @@ def names() -> list[str]:
     return sorted(path.parent.name for path in home().glob(f"*/{RECORD}") if _NAME.fullmatch(path.parent.name))
 
 
-def load(name: str) -> Record:
+def load(name: str) -> ClusterRecord:
     folder = folder_of(name)
     if not (folder / RECORD).exists():
         others = f"There are: {', '.join(names())}." if names() else f"Start it with `mcqr-dist cluster up {name}`."
         raise InputError(f"There is no cluster named {name}. {others}")
     if folder.stat().st_uid != os.getuid():
         raise InputError(f"{folder} belongs to another user, so its address and keys are not used.")
+    from mcqr_dist.saved import read_saved
+
     try:
-        saved = read_json(folder / RECORD, "a cluster record", _VERSION)
-        del saved["format_version"]
-        saved.update(name=name, plan=Plan(**saved["plan"]))
-        return Record(**saved)
-    except (InputError, KeyError, TypeError) as error:
+        return replace(read_saved(folder / RECORD, ClusterRecord, "a cluster record", _VERSION), name=name)
+    except InputError as error:
         raise InputError(
             f"The record of cluster {name} cannot be used ({error}). Remove {folder}, which also stops the cluster."
         ) from error

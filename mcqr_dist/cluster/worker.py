@@ -10,32 +10,32 @@ import sys
 import threading
 from concurrent.futures import Future
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from mcqr_dist.cluster.settings import CONNECT_SECONDS, DASK, LOOPBACK
+from mcqr_dist.cluster.settings import CONNECT_SECONDS, DASK, LOOPBACK, security_of
 
 _TASKS = "mcqr_dist.inference.bootstrap"
 _LEAVING = threading.Lock()
 
 
 def main(scratch: str) -> None:
-    orders: Future[dict[str, Any]] = Future()
+    orders: Future[str] = Future()
     threading.Thread(target=_follow_parent, args=(orders, scratch), daemon=True).start()
     import_module("distributed")
     import_module(_TASKS)  # now, while the scheduler starts, and not in the middle of a pass
     gc.freeze()
     try:
-        asyncio.run(_work(scratch, **orders.result()))
+        asyncio.run(_work(scratch, **json.loads(orders.result())))
     except (OSError, RuntimeError) as error:
         print(f"A worker could not join the scheduler: {error.__cause__ or error}", file=sys.stderr, flush=True)
         _leave(scratch, 1)
     _leave(scratch, 0)
 
 
-def _follow_parent(orders: Future[dict[str, Any]], scratch: str) -> None:
+def _follow_parent(orders: Future[str], scratch: str) -> None:
     with os.fdopen(0, closefd=False) as parent:
         for line in parent:
-            orders.set_result(json.loads(line))
+            orders.set_result(line)
     _leave(scratch, 0)
 
 
@@ -51,8 +51,6 @@ async def _work(scratch: str, address: str, keys: str, memory_limit: str | float
     from distributed import Worker
     from distributed.comm import get_address_host
     from distributed.utils import get_ip
-
-    from mcqr_dist.cluster.tls import security_of
 
     dask.config.set(DASK)
     logging.getLogger("distributed").setLevel(log_level)

@@ -1,10 +1,10 @@
 """A sequence of partitions, and the sums over it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from operator import itemgetter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 from uuid import uuid4
 
 from dask.task_spec import Task, TaskRef
@@ -13,30 +13,34 @@ from mcqr_dist.errors import MCQRError
 from mcqr_dist.execution.runner import Graph, Runner
 from mcqr_dist.execution.threads import single_blas_thread
 
+if TYPE_CHECKING:
+    from dask.delayed import Delayed
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 _FAN_IN = 8
 
 
-def add(left: Any, right: Any) -> Any:
+def add(left: T | None, right: T) -> T:
     """Add two results: tuples and lists item by item, anything else by `+`. None adds nothing."""
     if left is None or right is None:
         return right if left is None else left
-    if isinstance(left, tuple | list):
+    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
         items = [add(a, b) for a, b in zip(left, right, strict=True)]
         return getattr(left, "_make", type(left))(items)
-    return left + right
+    return operator.add(left, right)
 
 
-def add_all(*results: Any) -> Any:
-    return reduce(add, results, None)
+def add_all(*results: T) -> T:
+    """The sum of no results is None."""
+    return reduce(add, results, cast(T, None))
 
 
 class _Recipe(NamedTuple):
     """Functions to apply in turn, the first of them to the inputs."""
 
-    steps: tuple[Callable[..., Any], ...]
+    steps: tuple[Callable[..., object], ...]
     inputs: tuple[TaskRef, ...]
 
 
@@ -49,7 +53,7 @@ class Partitions(Generic[T]):
     recipes: list[_Recipe]
 
     @classmethod
-    def of(cls, runner: Runner, pieces: Sequence[tuple[Callable[..., T], tuple[Any, ...]]]) -> "Partitions[T]":
+    def of(cls, runner: Runner, pieces: Sequence[tuple[Callable[..., T], tuple["Delayed", ...]]]) -> "Partitions[T]":
         """Each piece is a function and the Dask delayed objects whose results it takes."""
         graph: Graph = {}
         for shared in {id(item.dask): item.dask for _, inputs in pieces for item in inputs}.values():
@@ -69,7 +73,7 @@ class Partitions(Generic[T]):
         return Partitions(self.runner, graph, [_Recipe((), (item,)) for item in held])
 
     def collect(self, start: int = 0, stop: int | None = None) -> list[T]:
-        return self.runner.compute(*replace(self, recipes=self.recipes[start:stop])._tasks())
+        return cast(list[T], self.runner.compute(*replace(self, recipes=self.recipes[start:stop])._tasks()))
 
     def total(self, function: Callable[[T], R]) -> R:
         """Add `function` over the partitions, along a tree that depends on their number alone."""
@@ -78,7 +82,7 @@ class Partitions(Generic[T]):
             runs = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
             sums = [_Recipe((add_all,), tuple(map(TaskRef, run))) for run in runs]
             graph, keys = Partitions[R](self.runner, graph, sums)._tasks()
-        return add_all(*self.runner.compute(graph, keys))
+        return cast(R, add_all(*self.runner.compute(graph, keys)))
 
     def shuffled(self, deal: Callable[[T], list[tuple[int, R]]], count: int, on_disk: bool) -> "Partitions[R | None]":
         """`deal` cuts a partition into numbered pieces, and partition j of the result adds up the pieces numbered j."""
@@ -88,11 +92,11 @@ class Partitions(Generic[T]):
         graph, keys = replace(self, recipes=recipes)._tasks()
         bag = Bag(graph, keys[0][0], len(keys))
         method = {"shuffle": "disk", "npartitions": count} if on_disk else {"shuffle": "tasks"}
-        grouped = bag.groupby(itemgetter(0), **method)
+        grouped = bag.groupby(operator.itemgetter(0), **method)
         joins = [_Recipe((_join,), (TaskRef((grouped.name, j)),)) for j in range(count)]
         return Partitions(self.runner, dict(grouped.dask), joins)
 
-    def _tasks(self) -> tuple[Graph, list[Any]]:
+    def _tasks(self) -> tuple[Graph, list[tuple[str, int]]]:
         # The name is fresh, so that Dask never answers from an older task with the same key.
         name = f"mcqr-{uuid4().hex}"
         keys = [(name, number) for number in range(len(self.recipes))]
@@ -100,7 +104,7 @@ class Partitions(Generic[T]):
         return {**self.graph, **dict(zip(keys, tasks, strict=True))}, keys
 
 
-def run_steps(steps: tuple[Callable[..., Any], ...], *values: Any) -> Any:
+def run_steps(steps: tuple[Callable[..., object], ...], *values: object) -> object:
     try:
         with single_blas_thread():
             for step in steps:

@@ -19,11 +19,11 @@ def runner_at(where: WhereOptions) -> Iterator[Runner]:
             _reuse_memory()
             yield Runner()
             return
-        from mcqr_dist.cluster import connecting, temporary
+        from mcqr_dist.cluster import connecting
 
         client = where["client"]
         if where["workers"] is not None:
-            client = started.enter_context(temporary.local_workers(where["workers"]))
+            client = started.enter_context(connecting.local_workers(where["workers"]))
         elif where["cluster"] is not None:
             client = started.enter_context(connecting.briefly(connecting.connect(where["cluster"])))
         elif where["scheduler"] is not None:

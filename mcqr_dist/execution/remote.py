@@ -4,28 +4,34 @@ import asyncio
 import importlib.metadata
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from dask.task_spec import TaskRef
+from dask.typing import Key
 from distributed import Client, KilledWorker
+from distributed import Future as TaskFuture
 from distributed.client import ClosedClientError
 
 from mcqr_dist.cluster.settings import CONNECT_SECONDS, JOBS, QUEUED
-from mcqr_dist.errors import ClusterError, InputError, MCQRWarning
+from mcqr_dist.errors import ClusterError, InputError, MCQRError, MCQRWarning
 from mcqr_dist.execution.partitions import run_steps
 from mcqr_dist.execution.runner import Graph, Runner
 from mcqr_dist.files import plain
 from mcqr_dist.progress import Progress
 
+T = TypeVar("T")
+
 _POLL_SECONDS = 2
 _ANSWER_SECONDS = 2 * CONNECT_SECONDS
 _REPORT_SECONDS = 0.25
 _QUEUE_SECONDS = 24 * 3600
-_PACKAGES = ("mcqr-dist", "pot", "zarr")
+_BROKEN_CONNECTION = (OSError, CancelledError, asyncio.CancelledError, ClosedClientError)
+_PACKAGES = ("mcqr-dist", "dask", "distributed", "pot", "zarr")
 
 
 class ClusterRunner(Runner):
@@ -36,7 +42,7 @@ class ClusterRunner(Runner):
     def __init__(self, client: Client, patience: float) -> None:
         self.client, self.patience = client, patience
         self.address = client.scheduler.address if client.scheduler else "(closed)"
-        self._probes: list[tuple[Callable[[], Any], Any, str]] = []
+        self._probes: list[tuple[Callable[[], object], object, str]] = []
         self._checked: set[str] = set()
         self._under_way = False
         self._id = uuid4().hex
@@ -49,15 +55,14 @@ class ClusterRunner(Runner):
             with suppress(ClusterError):  # then the job has gone with its scheduler
                 self._ask("set_metadata", _POLL_SECONDS, keys=[JOBS, self._id], value=None)
 
-    def compute(self, graph: Graph, keys: list[Any]) -> list[Any]:
-        with self._vouched_for(), self._translated():
-            return list(self._watched(self.client.gather, self._submit(graph, keys)))
+    def compute(self, graph: Graph, keys: Sequence[Key]) -> list[object]:
+        with self._running(graph, keys) as futures:
+            return list(self._watched(partial(self.client.gather, futures)))
 
-    def keep(self, graph: Graph, keys: list[Any]) -> tuple[Graph, list[TaskRef]]:
-        with self._vouched_for(), self._translated():
-            futures = self._submit(graph, keys)
-            self._watched(_finished, futures)
-        return {}, futures
+    def keep(self, graph: Graph, keys: Sequence[Key]) -> tuple[Graph, list[TaskRef]]:
+        with self._running(graph, keys) as futures:
+            self._watched(partial(_finished, futures))
+        return {}, list(futures)
 
     def cache_bytes(self, in_memory: bool) -> float:
         workers = self._ask("identity", n_workers=-1)["workers"]
@@ -71,7 +76,7 @@ class ClusterRunner(Runner):
         if self._publishing is None:
             self._publishing = self._start(self._publish)
 
-    def require_same(self, probe: Callable[[], Any], what: str) -> None:
+    def require_same(self, probe: Callable[[], object], what: str) -> None:
         self._probes.append((probe, probe(), what))
         self._checked.clear()
         self._check_newcomers()
@@ -83,26 +88,32 @@ class ClusterRunner(Runner):
         self._check_newcomers()
         self._under_way = True
 
-    def _submit(self, graph: Graph, keys: list[Any]) -> list[Any]:
+    @contextmanager
+    def _running(self, graph: Graph, keys: Sequence[Key]) -> Iterator[list[TaskFuture]]:
+        futures: list[TaskFuture] = []
+        with self._vouched_for(), self._translated(futures):
+            futures.extend(self._submit(graph, keys))
+            yield futures
+
+    def _submit(self, graph: Graph, keys: Sequence[Key]) -> list[TaskFuture]:
         with warnings.catch_warnings():
             # Arrays travel inside the graph on purpose: scattered data would die with its worker.
             warnings.filterwarnings("ignore", message="Sending large graph")
-            return list(self.client.get(graph, keys, sync=False))
+            return list(self.client.get(graph, list(keys), sync=False))
 
-    def _start(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Future[Any]:
+    def _start(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
         """Run a method of the client on the client's event loop, where it is a coroutine."""
 
-        async def call() -> Any:
-            return await function(*arguments, **keywords)
+        async def call() -> T:
+            return await function()
 
         if self.client.status != "running":
             raise ClusterError(f"Lost the scheduler at {self.address}: the connection is closed.")
-        loop: Any = self.client.loop
-        return asyncio.run_coroutine_threadsafe(call(), loop.asyncio_loop)
+        return asyncio.run_coroutine_threadsafe(call(), self.client.loop.asyncio_loop)  # type: ignore[union-attr]
 
-    def _watched(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def _watched(self, function: Callable[[], Awaitable[T]]) -> T:
         """Wait for a call for as long as the scheduler answers and has workers."""
-        call = self._start(function, *arguments, **keywords)
+        call = self._start(function)
         try:
             while not wait([call], _POLL_SECONDS).done:
                 self._require_a_worker()
@@ -110,14 +121,14 @@ class ClusterRunner(Runner):
         finally:
             call.cancel()
 
-    def _ask(self, question: str, seconds: float | None = None, **arguments: Any) -> Any:
+    def _ask(self, question: str, seconds: float | None = None, **arguments: object) -> Any:
         with self._translated():
             call = self._start(lambda: getattr(self.client.scheduler, question)(**arguments))
             deadline = time.monotonic() + (seconds or _ANSWER_SECONDS)
             while not wait([call], 0.2).done:
                 if self.client.status != "running" or time.monotonic() > deadline:
                     call.cancel()
-                    raise OSError("it does not answer")
+                    raise TimeoutError if self.client.status == "running" else ConnectionError
             return call.result()
 
     def _require_a_worker(self) -> None:
@@ -160,10 +171,12 @@ class ClusterRunner(Runner):
         if not (new := self._ask("ncores").keys() - self._checked):
             return
 
-        def on_workers(function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        def on_workers(function: Callable[..., object], *arguments: object) -> dict[str, object]:
             new.intersection_update(self._ask("ncores"))  # Dask would try a dead worker's address for 30 s
             with self._translated():
-                answers = self._watched(self.client.run, function, *arguments, workers=list(new), on_error="return")
+                answers = self._watched(
+                    partial(self.client.run, function, *arguments, workers=list(new), on_error="return")
+                )
             new.difference_update(worker for worker, answer in answers.items() if isinstance(answer, OSError))
             return {f"worker {worker}": answers[worker] for worker in new}
 
@@ -178,14 +191,14 @@ class ClusterRunner(Runner):
                     raise InputError(f"On the cluster, {worker} sees other data at {what} than this machine does.")
         self._checked |= new
 
-    def _on_scheduler(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    def _on_scheduler(self, function: Callable[..., object], *arguments: object) -> dict[str, object]:
         try:
             with self._translated():
-                return {"the scheduler": self._watched(self.client.run_on_scheduler, function, *arguments)}
+                return {"the scheduler": self._watched(partial(self.client.run_on_scheduler, function, *arguments))}
         except ImportError as error:
             return {"the scheduler": error}
 
-    def _require_versions(self, run: Callable[..., dict[str, Any]]) -> None:
+    def _require_versions(self, run: Callable[..., dict[str, object]]) -> None:
         version = importlib.metadata.version  # a function that workers have even without this package
         for package in _PACKAGES:
             ours = version(package)
@@ -205,23 +218,30 @@ class ClusterRunner(Runner):
             await asyncio.sleep(_REPORT_SECONDS)
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translated(self, futures: Sequence[TaskFuture] = ()) -> Iterator[None]:
+        """Tell a lost scheduler from a failed task. The type of the error cannot: Dask raises many as it goes down."""
         try:
             yield
+        except MCQRError:
+            raise
         except KilledWorker as error:
             raise ClusterError(
                 f"Workers keep dying on the same task, most likely for lack of memory: {error}"
             ) from error
-        except (OSError, CancelledError, ClosedClientError, ValueError) as error:
-            if isinstance(error, ValueError) and "IOStream" not in str(error):
-                raise  # not Tornado's word for a connection that closed just before its TLS handshake
-            if self.client.status == "running" and isinstance(error, OSError) and error.errno is not None:
-                raise  # a task's own error, such as a full disk
-            cause = error if isinstance(error, OSError) else "the connection is closed"
+        except (Exception, asyncio.CancelledError) as error:
+            if any(future.status == "error" for future in futures):
+                if isinstance(error, OSError) and error.errno is None:  # its text may be a bare path
+                    raise ClusterError(f"A task failed on a worker, with {type(error).__name__}: {error}") from error
+                raise
+            # "IOStream" is Tornado's word for a connection that closed just before its TLS handshake.
+            broken = isinstance(error, _BROKEN_CONNECTION) or "IOStream" in str(error)
+            if not broken and self.client.status == "running":
+                raise
+            cause = "it does not answer" if isinstance(error, TimeoutError) else "the connection is closed"
             raise ClusterError(f"Lost the scheduler at {self.address}: {cause}.") from error
 
 
-async def _finished(futures: list[Any]) -> None:
+async def _finished(futures: list[TaskFuture]) -> None:
     for future in futures:
         if (error := await future.exception()) is not None:
             raise error

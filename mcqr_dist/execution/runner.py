@@ -1,18 +1,18 @@
 """Where tasks run: on this machine's threads unless a subclass says otherwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import dask.threaded
 import psutil
 from dask.task_spec import DataNode, Task, TaskRef
+from dask.typing import Key
 
 from mcqr_dist.progress import Progress
 
-Graph = dict[Any, Any]
+Graph = dict[Key, object]
 
 STREAMING_CACHE = 1_200_000_000  # bytes; past this, data that lives in storage is read again on each pass
 
@@ -22,20 +22,20 @@ class Runner:
 
     shares_memory = True
 
-    def compute(self, graph: Graph, keys: list[Any]) -> list[Any]:
+    def compute(self, graph: Graph, keys: Sequence[Key]) -> list[object]:
         held = {key: node.value for key, node in graph.items() if isinstance(node, DataNode)}
-        tasks = [graph[key] for key in keys]
-        if all(isinstance(task, Task) and task.dependencies <= held.keys() for task in tasks):
+        tasks = [task for key in keys if isinstance(task := graph[key], Task) and task.dependencies <= held.keys()]
+        if len(tasks) == len(keys):
             return list(self._pool.map(lambda task: task(held), tasks))  # Dask would take a millisecond to order them
-        return list(dask.threaded.get(graph, keys, pool=self._pool))
+        return list(dask.threaded.get(graph, list(keys), pool=self._pool))
 
     @cached_property
     def _pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self.slots())
 
-    def keep(self, graph: Graph, keys: list[Any]) -> tuple[Graph, list[TaskRef]]:
+    def keep(self, graph: Graph, keys: Sequence[Key]) -> tuple[Graph, list[TaskRef]]:
         """Compute the keys and hold their results where later tasks can refer to them."""
-        held = {key: DataNode(key, value) for key, value in zip(keys, self.compute(graph, keys), strict=True)}
+        held: Graph = {key: DataNode(key, value) for key, value in zip(keys, self.compute(graph, keys), strict=True)}
         return held, [TaskRef(key) for key in keys]
 
     def cache_bytes(self, in_memory: bool) -> float:
@@ -50,7 +50,7 @@ class Runner:
     def report(self, job: str, progress: Progress) -> None:
         """Tell whoever watches the cluster how a job is going."""
 
-    def require_same(self, probe: Callable[[], Any], what: str) -> None:
+    def require_same(self, probe: Callable[[], object], what: str) -> None:
         """Check that `probe` gives every worker the answer that it gives here."""
 
 

@@ -75,6 +75,7 @@ def ssh_config(tmp_path_factory):
     )
     (folder / "config").write_text(
         f"IdentityFile {folder}/user\nIdentitiesOnly yes\nUserKnownHostsFile {folder}/known\nUpdateHostKeys no\n"
+        "RemoteCommand tmux attach\nRequestTTY yes\n"  # as people set them for logging in
         "SendEnv OPENBLAS_*\n"  # another BLAS kernel would round differently
     )
     Path("/run/hidden").mkdir()

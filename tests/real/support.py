@@ -74,8 +74,8 @@ def is_gone(process):
 def members(name):
     """The scheduler, the workers, and the processes between them."""
     now = cluster.status(name)
-    keeper, workers = psutil.Process(now["scheduler"]["pid"]), [psutil.Process(w["pid"]) for w in now["workers"]]
-    return {keeper, *keeper.children(recursive=True), *workers, *(worker.parent() for worker in workers)}
+    daemon, workers = psutil.Process(now["scheduler"]["pid"]), [psutil.Process(w["pid"]) for w in now["workers"]]
+    return {daemon, *daemon.children(recursive=True), *workers, *(worker.parent() for worker in workers)}
 
 
 def listening(processes):

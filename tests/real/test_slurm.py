@@ -91,6 +91,15 @@ def test_queued_jobs_are_reported_and_cancelled_even_after_the_scheduler_dies(st
     assert squeue() == []
 
 
+def test_jobs_are_found_whatever_the_site_and_the_user_have_configured(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("DASK_JOBQUEUE__SLURM__JOB_EXTRA_DIRECTIVES", "['--job-name=site']")
+        patch.setenv("SQUEUE_PARTITION", "work")
+        assert cluster.up("batch", kind="slurm", queue="closed", wait=1)["queued"] == 1
+        cluster.down("batch")
+    assert squeue("--all") == []
+
+
 def test_running_jobs_end_when_the_scheduler_dies():
     os.kill(cluster.up("batch", kind="slurm")["scheduler"]["pid"], signal.SIGKILL)
     assert eventually(lambda: not squeue(), 90)

@@ -1,4 +1,4 @@
-"""The process behind a named cluster: its scheduler, and the upkeep of its workers."""
+"""The scheduler daemon, which is the process behind a named cluster: its scheduler, and the upkeep of its workers."""
 
 import asyncio
 import ipaddress
@@ -9,19 +9,18 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import dask
 from distributed import Scheduler
+from distributed.scheduler import WorkerState
 from distributed.utils import get_ip
 
 from mcqr_dist.cluster import records
-from mcqr_dist.cluster.hosts import Hosts, host_name
-from mcqr_dist.cluster.launching import Census, Launcher
+from mcqr_dist.cluster.launching import Census, Hosts, Launcher, host_name
 from mcqr_dist.cluster.plan import BATCH_KINDS, Plan
-from mcqr_dist.cluster.records import KEYS, Record
-from mcqr_dist.cluster.settings import DASK, JOBS, LOOPBACK, QUEUED
-from mcqr_dist.cluster.tls import security_of
+from mcqr_dist.cluster.records import KEYS, ClusterRecord, ClusterStatus, JobStatus, WorkerStatus
+from mcqr_dist.cluster.settings import DASK, JOBS, LOOPBACK, QUEUED, security_of
 from mcqr_dist.errors import ClusterError
 
 _TICK_SECONDS = 0.25
@@ -32,8 +31,8 @@ _PAGES = [f"distributed.http.{page}" for page in ("scheduler.prometheus", "sched
 logger = logging.getLogger("distributed.mcqr_dist")
 
 
-class Keeper:
-    def __init__(self, record: Record, scheduler: Scheduler, launcher: Launcher) -> None:
+class SchedulerDaemon:
+    def __init__(self, record: ClusterRecord, scheduler: Scheduler, launcher: Launcher) -> None:
         self.record, self.scheduler, self.launcher = record, scheduler, launcher
         self.wanted: int = record.plan.workers
         self.asked = True  # for a number of workers that the launcher has not been given yet
@@ -46,12 +45,12 @@ class Keeper:
     def scale(self, workers: int) -> None:
         self.wanted, self.asked = workers, True
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> ClusterStatus:
         scheduler = self.scheduler
         return {
             "name": self.record.name,
             "kind": self.record.plan.kind,
-            "scheduler": {"address": self.record.address, "host": self.record.host, "pid": self.record.pid},
+            "scheduler": {"address": scheduler.address, "host": self.record.host, "pid": self.record.pid},
             "dashboard": f"http://{LOOPBACK}:{scheduler.http_server.port}/status",
             "wanted": self.wanted,
             "launched": None if self.asked else self.census.launched,
@@ -59,7 +58,9 @@ class Keeper:
             "problem": self.problem,
             "workers": [_describe(worker) for worker in scheduler.workers.values()],
             "tasks": len(scheduler.tasks),
-            "jobs": [{key: job[key] for key in job if key != "client"} for job in self._jobs().values()],
+            "jobs": [
+                cast(JobStatus, {key: job[key] for key in job if key != "client"}) for job in self._jobs().values()
+            ],
         }
 
     async def tend(self) -> None:
@@ -99,13 +100,13 @@ class Keeper:
         self.counted = time.monotonic()
         self.scheduler.set_metadata([QUEUED], self.census.queued)
 
-    def _jobs(self) -> dict[str, Any]:
+    def _jobs(self) -> dict[str, dict[str, object]]:
         """The jobs that have not finished and whose driver is still connected."""
         jobs = self.scheduler.get_metadata([JOBS], {})
         return {key: job for key, job in jobs.items() if job and job["client"] in self.scheduler.clients}
 
 
-def _describe(worker: Any) -> dict[str, Any]:
+def _describe(worker: WorkerState) -> WorkerStatus:
     return {
         "address": worker.address,
         "pid": worker.extra.get("pid"),
@@ -131,7 +132,7 @@ def _listening_address(plan: Plan) -> str:
     return min(ours, key=lambda address: ipaddress.ip_address(address).is_loopback) if ours else get_ip()
 
 
-def _launcher(record: Record) -> Launcher:
+def _launcher(record: ClusterRecord) -> Launcher:
     if record.plan.kind not in BATCH_KINDS:
         return Hosts(record)
     from mcqr_dist.cluster.batch import Batch
@@ -139,7 +140,7 @@ def _launcher(record: Record) -> Launcher:
     return Batch(record)
 
 
-async def _serve(record: Record) -> None:
+async def _serve(record: ClusterRecord) -> None:
     keys, stopping = record.keys(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     scheduler = await Scheduler(
@@ -151,19 +152,19 @@ async def _serve(record: Record) -> None:
         dashboard_address=f"{LOOPBACK}:0",
     )
     record = replace(record, address=scheduler.address)
-    keeper = Keeper(record, scheduler, _launcher(record))
+    daemon = SchedulerDaemon(record, scheduler, _launcher(record))
     record.save(record.folder)
     try:
         while not stopping.is_set() and scheduler.status.name == "running" and _still_wanted(record, keys):
-            await keeper.tend()
+            await daemon.tend()
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopping.wait(), _TICK_SECONDS)
     finally:
-        await asyncio.to_thread(keeper.launcher.stop)
+        await asyncio.to_thread(daemon.launcher.stop)
         await scheduler.close()
 
 
-def _still_wanted(record: Record, keys: str) -> bool:
+def _still_wanted(record: ClusterRecord, keys: str) -> bool:
     """Removing the folder stops the cluster, which is how `down` works from another login node."""
     try:
         return (record.folder / KEYS).read_text() == keys
