@@ -161,3 +161,25 @@ def test_a_name_stays_one_text_cell_in_every_csv(name, tmp_path):
         assert (len(rows), len({*map(len, rows)})) == (1 + n_rows, 1)
         assert named
         assert all(name in cell and cell[0] in "a'" for cell in named)
+
+
+def test_the_classifier_and_convert_are_guarded_too(folder, fit):
+    classifier = mcqr_dist.MinimaxRiskClassifier(max_features=6).fit(TABLE, formula="g ~ x")
+    fit.save("fit.json")
+    fit.write_predictions(TABLE, "p.csv")
+    for _ in range(2):
+        classifier.save("classifier.json")
+        classifier.write_predictions(TABLE, "classes.csv")
+    (folder / "parts").mkdir()
+    TABLE.to_parquet("parts/0.parquet")
+    before = contents(folder)
+    for attempt, message in (
+        (lambda: classifier.save("fit.json"), "holds no classifier"),
+        (lambda: fit.save("classifier.json"), "holds no fit"),
+        (lambda: classifier.write_predictions(TABLE, "v.csv"), "holds no predictions"),
+        (lambda: classifier.write_predictions("parts", "parts/1.parquet"), "into the input"),
+        (lambda: mcqr_dist.convert("parts", "parts/t.zarr", FORMULA), "into the input"),
+    ):
+        with pytest.raises(InputError, match=message):
+            attempt()
+    assert contents(folder) == before

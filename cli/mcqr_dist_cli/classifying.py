@@ -1,6 +1,6 @@
 """The `classify` commands."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import click
 
@@ -48,7 +48,9 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
 @click.option("--randomized", is_flag=True, help="Draw each prediction from the probabilities.")
 @click.option("--seed", type=int, help="Seed for those draws, which it turns on.  [default: 0]")
 @options_of(ReadOptions)
-def predict(model: str, data: str, out: str, randomized: bool, seed: int | None, **reading: Any) -> None:
+def predict(
+    model: str, data: str, out: str, randomized: bool, seed: int | None, **reading: Unpack[ReadOptions]
+) -> None:
     """Write the most probable class of each row of DATA, and the probabilities, under a saved MODEL."""
     guard_output(out, "predictions", data)
     classifier = mcqr_dist.MinimaxRiskClassifier.load(model)

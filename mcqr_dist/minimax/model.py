@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 
@@ -90,7 +90,7 @@ class Model:
         ]
         return "\n".join(lines + ["Not converged: the bounds hold, but could be tighter."] * (not self.converged))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         saved = {item.name: getattr(self, item.name) for item in fields(self)}
         saved["features"] = {item.name: getattr(self.features, item.name) for item in fields(self.features)}
         saved |= {"point": self.point._asdict(), "intervals": self.intervals._asdict()}

@@ -19,7 +19,7 @@ from mcqr_dist.saved import Count, checked, versioned
 CHECKPOINT_VERSION = 1
 
 
-def identity(fit: dict[str, Any], kind: str, seed: int) -> dict[str, Any]:
+def identity(fit: dict[str, Any], kind: str, seed: int) -> dict[str, object]:
     """What two runs must share for their replicates to belong together, from the fields of their fits."""
     options = {name: value for name, value in fit["options"].items() if name not in ("level", *declared(ReadOptions))}
     model = {"formula": fit["encoding"] and fit["encoding"]["formula"], "data": fit["digest"]}
