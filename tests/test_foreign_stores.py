@@ -133,6 +133,11 @@ def bucket(tmp_path_factory):
         ("d.zarr", "GET", "X/c/3/0"),
         ("d.zarr", "GET", "Y/zarr.json"),
         ("d.zarr.zip", "GET", "d.zarr.zip"),
+        ("t.csv.gz", "HEAD", "t.csv.gz"),
+        ("t.csv.gz", "GET", "bucket/t.csv.gz"),
+        ("t.parquet", "GET", "bucket/t.parquet"),
+        ("parts", "GET", "list-type"),
+        ("parts", "GET", ".parquet"),
     ],
 )
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_not_blamed_on_the_data(bucket, name, method, target):
@@ -145,6 +150,13 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_is_not_blamed_on_the_data(
     with pytest.raises(StorageError, match="failed 7 times in a row.*503"):
         mcqr_dist.fit(f"s3://bucket/{name}", formula)
     mock.fail(method, target, 0)
+
+
+def test_a_folder_that_changed_between_two_fits_is_listed_afresh(bucket):
+    files = bucket[1]
+    for number in range(2):
+        files.pipe(f"bucket/growing/{number}.parquet", make_table(200, number).to_parquet())
+        assert mcqr_dist.fit("s3://bucket/growing", "y1 ~ x").n_rows == 200 * (number + 1)
 
 
 def test_workers_read_from_s3_and_a_lost_chunk_is_bad_input(bucket):

@@ -93,7 +93,7 @@ class _CheckedStore(Store):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _CheckedStore) and self.location == other.location
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return str(self.location.store)
 
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:

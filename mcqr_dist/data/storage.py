@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between the tries of one request
 
+_READ_AHEAD = 2**23  # bytes; s3fs would fetch 50 MB, mostly of Parquet columns that are not wanted
 _REFUSALS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, zipfile.BadZipFile)
 _OUR_SIDE = (
     MCQRError,
@@ -70,7 +71,8 @@ def reading(failure: str) -> Iterator[None]:
     except Exception as error:  # each format, codec and storage library has errors of its own
         if isinstance(error, OSError) and error.errno in _DEVICE_FAULTS:
             raise StorageError(f"The storage failed during a read: {error}. Try again when it is back.") from error
-        raise InputError(f"{failure}: {error}") from error
+        bare_path = type(error) is FileNotFoundError and error.errno is None and " " not in str(error)
+        raise InputError(f"{failure}: {error}{' does not exist.' if bare_path else ''}") from error
 
 
 def retried(where: str, request: Callable[[], T]) -> T:
@@ -131,7 +133,8 @@ class _RetryingFileSystem(fsspec.AbstractFileSystem):
         return self._type(path) is not None
 
     def isdir(self, path: str) -> bool:
-        return self._type(path) == "directory"
+        kind = self._type(path)
+        return kind == "directory" or (kind is not None and self.inner.isdir(path))  # over HTTP, a folder is a page
 
     def isfile(self, path: str) -> bool:
         return self._type(path) == "file"
@@ -143,7 +146,8 @@ class _RetryingFileSystem(fsspec.AbstractFileSystem):
             return None
 
     def _open(self, path: str, *_: object, **__: object) -> IO[bytes]:
-        return io.BufferedReader(_RetryingFile(retried(self.url, lambda: self.inner.open(path, "rb")), self.url))
+        file = retried(self.url, lambda: self.inner.open(path, "rb", block_size=_READ_AHEAD))
+        return io.BufferedReader(_RetryingFile(file, self.url))
 
 
 class _RetryingFile(io.RawIOBase):
