@@ -16,7 +16,7 @@ _JOBS: dict[str, type[SLURMJob] | type[PBSJob]] = {"slurm": SLURMJob, "pbs": PBS
 _STOP_SECONDS = 10
 
 
-class Batch:
+class BatchJobs:
     census_seconds = 5.0  # the queue's controller is shared with everyone
 
     def __init__(self, record: ClusterRecord) -> None:

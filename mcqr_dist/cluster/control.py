@@ -74,12 +74,14 @@ def up(name: str, *, wait: float = WAIT_SECONDS, **options: Unpack[ClusterOption
 
 def job_script(name: str, **options: Unpack[ClusterOptions]) -> str:
     """The script that `up` would submit for each job. Nothing is started or written."""
-    from mcqr_dist.cluster.batch import Batch
+    from mcqr_dist.cluster.batch import BatchJobs
 
     plan = Plan.of(options)
     if plan.kind not in BATCH_KINDS:
         raise InputError(f"Only kinds {' and '.join(BATCH_KINDS)} have a job script, and this cluster is {plan.kind}.")
-    return Batch(ClusterRecord(name, plan, _new_token(), "", 0, f"tls://{plan.listen or 'SCHEDULER'}:PORT")).script()
+    return BatchJobs(
+        ClusterRecord(name, plan, _new_token(), "", 0, f"tls://{plan.listen or 'SCHEDULER'}:PORT")
+    ).script()
 
 
 def status(name: str) -> ClusterStatus:
@@ -131,9 +133,9 @@ def down(name: str) -> None:
                     break
                 time.sleep(_POLL_SECONDS / 4)
     if record.plan.kind in BATCH_KINDS:
-        from mcqr_dist.cluster.batch import Batch
+        from mcqr_dist.cluster.batch import BatchJobs
 
-        Batch(record).stop()  # a scheduler daemon that was killed has left its queued jobs
+        BatchJobs(record).stop()  # a scheduler daemon that was killed has left its queued jobs
     shutil.rmtree(record.folder)
 
 

@@ -135,9 +135,9 @@ def _listening_address(plan: Plan) -> str:
 def _launcher(record: ClusterRecord) -> Launcher:
     if record.plan.kind not in BATCH_KINDS:
         return Hosts(record)
-    from mcqr_dist.cluster.batch import Batch
+    from mcqr_dist.cluster.batch import BatchJobs
 
-    return Batch(record)
+    return BatchJobs(record)
 
 
 async def _serve(record: ClusterRecord) -> None:
