@@ -73,15 +73,7 @@ def _open_group(location: "Location") -> Table:
     if {"X", "Y"} <= {*names} and len(members.shape("X")) > 1:
         raise InputError(f"{location} already holds arrays X and Y, so it takes no formula.")
     if names and all(map(members.from_xarray, names)):
-        decoded = typed.open_dataset(members.dataset, str(location))
-
-        def read_decoded(columns: list[str]) -> Iterator[Run]:
-            with members.reading(", ".join(columns)):
-                for column in columns:
-                    members.require_whole_shards(column)
-                yield from decoded.read(columns)
-
-        return replace(decoded, read=read_decoded)
+        return typed.open_dataset(members.dataset, str(location))
 
     def read(columns: list[str]) -> Iterator[Run]:
         n = require_aligned({column: members.shape(column) for column in columns}, str(location))
