@@ -1,6 +1,7 @@
 """Every line of a text file is used, counted as left out, or the cause of a refusal."""
 
 import csv
+import gc
 import gzip
 import io
 
@@ -104,16 +105,18 @@ def test_records_are_cut_as_pythons_own_reader_cuts_them():
 
 def test_arrow_is_handed_no_python_object(fit_text, monkeypatch):
     """Its threads may be the last to let go of one, which aborts or hangs the process at exit."""
-    read_csv, owned = pyarrow.csv.read_csv, []
+    read_csv, held = pyarrow.csv.read_csv, []
 
     def watched(source, reading, parsing, converting):
-        owned.append(source.read_buffer().is_mutable and parsing.invalid_row_handler is None)  # bytes are immutable
-        source.seek(0)
+        in_arrows_memory = pa.total_allocated_bytes() - before >= source.size()
+        held.append((type(source), in_arrows_memory, parsing.invalid_row_handler))
         return read_csv(source, reading, parsing, converting)
 
     monkeypatch.setattr(pyarrow.csv, "read_csv", watched)
-    fit_text(gzip.compress(CLEAN.encode()), name="t.csv.gz")
-    assert owned and all(owned)
+    gc.collect()
+    before = pa.total_allocated_bytes()
+    fit_text(gzip.compress(with_notes({2: "a" * 10**6}).encode()), name="t.csv.gz")
+    assert {*held} == {(pa.BufferReader, True, None)}
 
 
 def test_a_ragged_line_exits_with_status_2(tmp_path):

@@ -49,6 +49,7 @@ def find_layout(name: str, head: bytes, wanted: Sequence[str], separator: str | 
         fitting = sum(len(row) == len(layout.header) for row in layout.rows)
         return *fit(layout), several, several and layout.delimiter != " " and not fit(layout)[0], fitting
 
+    head = b"".join(head.splitlines(keepends=True)[: 4 * _HEAD_ROWS])
     options = [separator] if separator else _SEPARATORS
     firsts = (max(_layouts(head, option, columns), key=fit, default=None) for option in options)
     best = max(filter(None, firsts), key=rank, default=None)
@@ -73,8 +74,7 @@ def _layouts(head: bytes, separator: str, columns: list[str]) -> Iterator[Layout
     """The table under each line that could be its header."""
     delimiter = b" " if separator == ALIGNED else separator.encode()
     rows, ends, size = list[_Row](), list[int](), 0
-    text = unpadded(b"".join(head.splitlines(keepends=True)[: 10 * _HEAD_ROWS]), separator)
-    for record in records(Lines(1, text), delimiter):
+    for record in records(Lines(1, unpadded(head, separator)), delimiter):
         rows.append([cell.decode(errors="replace").strip() for cell in cells(record.text, delimiter)])
         ends.append(record.first + count_lines(record.text))
         if len(rows) == _HEAD_ROWS or ((size := size + len(record.text)) > _HEAD_BYTES and len(rows) > 2):

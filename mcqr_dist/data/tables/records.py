@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
+from mcqr_dist.arrays import Integers
 from mcqr_dist.errors import InputError
 
 MAX_RECORD_BYTES = 2**24
@@ -75,16 +78,35 @@ def whole_records(blocks: Iterable[bytes], first: int, separator: bytes, width: 
     """Blocks of whole lines, cut again so that none ends inside quotes. `width` is the header's number of cells."""
     rest = b""
     for block in blocks:
-        lines = Lines(first, rest + block)
-        end = _closed_length(lines, separator, width, name) if b'"' in lines.text else len(lines.text)
-        text, rest = lines.text[:end], lines.text[end:]
-        yield Lines(first, text)
-        first += count_lines(text)
+        text = rest + block
+        ends = _line_ends(text)
+        plain = b'"' not in text or _quotes_pair_up(text, separator, ends)
+        length = len(text) if plain else _closed_length(Lines(first, text), separator, width, name)
+        yield Lines(first, text[:length])
+        first, rest = first + int(np.searchsorted(ends, length)), text[length:]
         if len(rest) > MAX_RECORD_BYTES:
             break
     if rest:
         within = f" within {MAX_RECORD_BYTES >> 20} MB" if len(rest) > MAX_RECORD_BYTES else ""
         raise InputError(f"Line {first:,} of {name} opens a quote that is not closed{within}. {_QUOTE_ADVICE}")
+
+
+def _line_ends(text: bytes) -> Integers:
+    codes = np.frombuffer(text, np.uint8)
+    ends = codes == ord("\n")
+    if b"\r" in text:
+        ends |= (codes == ord("\r")) & ~np.append(ends[1:], False)
+    return np.flatnonzero(ends)
+
+
+def _quotes_pair_up(text: bytes, separator: bytes, line_ends: Integers) -> bool:
+    """The usual case, at the speed of NumPy: every other quote opens a cell or is doubled, and closes on its line."""
+    codes = np.frombuffer(text, np.uint8)
+    quotes = np.flatnonzero(codes == ord('"'))
+    before = codes[quotes[::2] - 1]  # before the first byte comes the last, which ends a line
+    return bool(
+        np.isin(before, list(separator + b'\r\n"')).all() and not (np.searchsorted(quotes, line_ends) % 2).any()
+    )
 
 
 def _closed_length(lines: Lines, separator: bytes, width: int, name: str) -> int:
