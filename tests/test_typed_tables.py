@@ -10,6 +10,7 @@ import pytest
 
 import mcqr_dist
 from mcqr_dist import InputError
+from mcqr_dist.data.tables import batches
 from tests.support import make_table
 from tests.test_text_files import FORMULA, GAPPED, TABLE, assert_same
 
@@ -115,3 +116,16 @@ def test_a_missing_mark_applies_to_typed_columns_and_other_options_do_not(tmp_pa
         for option, value in {"separator": ";", "decimal": ",", "encoding": "latin-1", "columns": "a,b"}.items():
             with pytest.raises(InputError, match=f"--{option} is for text files"):
                 mcqr_dist.fit(data, FORMULA, **{option: value})
+
+
+def test_a_table_rewritten_between_two_passes_is_refused(tmp_path, monkeypatch):
+    TABLE.to_parquet(path := tmp_path / "t.parquet")
+    scan = batches.scan
+
+    def scan_then_rewrite(table, uses):
+        yield from scan(table, uses)
+        TABLE.replace("west", "south").to_parquet(path)
+
+    monkeypatch.setattr(batches, "scan", scan_then_rewrite)
+    with pytest.raises(InputError, match="changed between two passes"):
+        mcqr_dist.fit(path, FORMULA)

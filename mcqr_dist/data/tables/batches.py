@@ -1,14 +1,18 @@
 """A table's used columns, parsed once and replayed as often as a formula needs."""
 
 import pickle
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
+import numpy as np
+
 from mcqr_dist.data.tables.cells import Cells, Labels
 from mcqr_dist.data.tables.table import Table
+from mcqr_dist.errors import InputError
 from mcqr_dist.progress import Listener, Progress
 
 Use = tuple[str, str]  # a column, and whether it is read as "numbers", "labels" or "days"
@@ -22,12 +26,19 @@ class Batch:
     size: int
     values: dict[Use, Any]
 
-    def row(self, at: int) -> dict[str, Any]:
+    def row(self, at: int) -> dict[str, str | float | None]:
         """One row's values, by column."""
         return {
             column: [*values.names, None][values.codes[at]] if isinstance(values, Labels) else float(values[at])
             for (column, _), values in self.values.items()
         }
+
+    def checksum(self, running: int) -> int:
+        for values in self.values.values():
+            if isinstance(values, Labels):
+                running, values = zlib.crc32(repr(values.names).encode(), running), values.codes
+            running = zlib.crc32(np.ascontiguousarray(values).data, running)
+        return running
 
 
 def scan(table: Table, uses: list[Use]) -> Iterator[Batch]:
@@ -58,20 +69,26 @@ class Replay:
     """Iterable more than once. A table that is costly to read is read once, and its batches kept in a file."""
 
     def __init__(self, table: Table, uses: list[Use], again: bool, cleanup: ExitStack, listener: Listener) -> None:
-        self.table, self.uses, self.listener = table, uses, listener
+        self.table, self.uses, self.again, self.listener = table, uses, again, listener
         self.spool = cleanup.enter_context(SpooledTemporaryFile(_SPOOL_BYTES)) if again and table.costly else None  # noqa: SIM115
         self.spooled: int | None = None
+        self.checksums: set[int] = set()
 
     def __iter__(self) -> Iterator[Batch]:
         if self.spool is not None and self.spooled is not None:
             self.spool.seek(0)
             yield from (pickle.load(self.spool) for _ in range(self.spooled))  # this process's own nameless file
             return
-        count = 0
+        count = checksum = 0
         for batch in scan(self.table, self.uses):
             self.listener(Progress("reading the table", batch.start + batch.size, unit="row"))
             if self.spool is not None:
                 pickle.dump(batch, self.spool, pickle.HIGHEST_PROTOCOL)
+            elif self.again:
+                checksum = batch.checksum(checksum)
             count += 1
             yield batch
         self.spooled = count
+        self.checksums.add(checksum)
+        if len(self.checksums) > 1:
+            raise InputError(f"{self.table.name} changed between two passes over it. Run again once it is written.")

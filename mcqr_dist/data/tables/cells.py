@@ -2,9 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -38,13 +37,8 @@ class Labels:
         recode = np.array([-1 if name is None else kept[name] for name in names] + [-1], np.int32)
         return cls(recode[codes], list(kept), ordered)
 
-    def __getitem__(self, rows: slice | int) -> Any:
-        if isinstance(rows, int):  # hash_labels takes a pair
-            return (self.codes, self.names)[rows]
+    def __getitem__(self, rows: slice) -> "Labels":
         return Labels(self.codes[rows], self.names, self.ordered)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.codes, self.names))
 
 
 @dataclass(frozen=True)

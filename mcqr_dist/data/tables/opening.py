@@ -30,8 +30,6 @@ def open_table(given: Given, wanted: Sequence[str]) -> Table:
     form = _format_at(data) if isinstance(data, str) else given.kind
     name = f"a {type(data).__name__}" if form in ("frame", "dataset", "pair") else str(data)
     refuse_unusable(reading, name, ("missing", *_OPTIONS.get(form, ())))
-    if reading.get("allow_missing_chunks") and form != "zarr":
-        raise InputError(f"--allow-missing-chunks is for zarr, so it does not apply to {name}. Leave it out.")
     match form:
         case "text":
             table = text.open_text(data, wanted, reading)

@@ -134,6 +134,7 @@ def _parse(text: bytes, delimiter: bytes, width: int, used: list[int]) -> list[p
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=[*map(str, range(width))]),
         pyarrow.csv.ParseOptions(delimiter=delimiter.decode(), newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
+            check_utf8=not text.isascii(),
             include_columns=keys,
             column_types=dict.fromkeys(keys, pa.string()),
             null_values=_NULLS,
