@@ -95,7 +95,10 @@ class _Refit:
 
     def _replicate(self) -> Search[_Move | None]:
         ends = yield from together(
-            [continuation(rule, start, start.smoothing) for rule, start in zip(self.rules, self.starts, strict=True)]
+            [
+                continuation(rule, start, start.smoothing, other_rows=True)
+                for rule, start in zip(self.rules, self.starts, strict=True)
+            ]
         )
         moves = zip(ends, self.starts, self.block_inflation, strict=True)
         slopes = self.slopes + np.vstack(
@@ -141,4 +144,4 @@ def _base(rule: StoppingRule, wide: SmoothedSolution) -> Search[SmoothedSolution
     """The point that moves are measured from. Under a narrower band than this, replicates would scatter too little."""
     if wide.tol <= _TOL:
         return wide
-    return (yield from continuation(rule, wide, wide.smoothing))
+    return (yield from continuation(rule, wide, wide.smoothing, other_rows=False))

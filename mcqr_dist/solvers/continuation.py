@@ -5,44 +5,38 @@ from dataclasses import replace
 import numpy as np
 
 from mcqr_dist.execution.passes import Search
-from mcqr_dist.model.smoothing import Smoothing
+from mcqr_dist.model.smoothing import Smoothing, for_errors
 from mcqr_dist.solvers.semidual import SmoothedSolution, solve_smoothed
 from mcqr_dist.solvers.stopping import StoppingRule
 
-_NARROWING = 6.0
-_DIRECT_PASSES = 25  # blurring costs more than this, since every row is then shared
+# These set the number of passes (benchmarks/grid.py), and never the solution.
+_NARROWING = 6.0  # between successive smoothings
+_ROUGH_TOL = 0.05  # on the way
+_BULK = 2.0  # the span of the prices within the bulk of whitened residuals
+_MOST_PRICE_ERROR = 0.1  # as a share of the prices' whole span
 
 
-def continuation(rule: StoppingRule, start: SmoothedSolution, band: Smoothing) -> Search[SmoothedSolution]:
-    """Solve under `band`, from a solution that was found on other rows, with other weights or under another band."""
-    floor = float(np.ptp(start.solution.prices)) * min(0.1, 1 / np.sqrt(rule.n))
-    if floor > 2:
-        if _has_many_rows(rule):
-            direct = yield from solve_smoothed(
-                replace(rule, max_passes=min(rule.max_passes, _DIRECT_PASSES)), start, band
-            )
-            if direct.solution.status == "converged":
-                return direct
-        start = start._replace(hessian=start.hessian / floor, metric=start.metric / floor)
-        while floor > max(0.1, 2 * (band.floor + band.width)):
-            start = yield from solve_smoothed(replace(rule, tol=0.3), start, band._replace(floor=floor))
-            floor /= _NARROWING
-    return (yield from solve_smoothed(rule, start, band))
+def continuation(
+    rule: StoppingRule, start: SmoothedSolution, target: Smoothing, *, other_rows: bool
+) -> Search[SmoothedSolution]:
+    """Solve under `target`, along a geometric path from the smoothing under which `start` can be trusted.
 
-
-def _has_many_rows(rule: StoppingRule) -> bool:
-    return rule.n >= 50 * rule.term.size
-
-
-def narrow(rule: StoppingRule, start: SmoothedSolution, band: Smoothing) -> Search[SmoothedSolution]:
-    """Go from the start's band down to `band`."""
-    ratio = (start.smoothing.width + band.floor) / (band.width + band.floor)
-    steps = max(1, int(np.ceil(np.log(ratio) / np.log(_NARROWING))))
-    rough = replace(rule, tol=max(rule.tol, 0.05))
-    step = continuation if _has_many_rows(rule) else solve_smoothed
+    `other_rows` says that the start was found on other rows, or under other weights. Gross outliers make some prices
+    huge, and so is their sampling error. A step of that size would drop a point into the bulk of the rows and take
+    them all, so the path then begins with the bulk blurred on the same scale.
+    """
+    # Any band as wide as that of the standard errors holds enough rows for Newton's method to get there in one go.
+    width = max(target.width, min(start.smoothing.width, for_errors(rule.term, rule.n).width))
+    first = target._replace(width=width)
+    price_error = float(np.ptp(start.solution.prices)) * min(_MOST_PRICE_ERROR, 1 / np.sqrt(rule.n))
+    if other_rows and price_error > _BULK:
+        first = first._replace(floor=target.floor + _NARROWING * price_error)
+        start = start._replace(hessian=start.hessian / price_error, metric=start.metric / price_error)
+    ratio = (first.width + first.floor) / (target.width + target.floor)
+    steps = int(np.ceil(np.log(ratio) / np.log(_NARROWING)))
+    rough = replace(rule, tol=max(rule.tol, _ROUGH_TOL))
     for left in range(steps - 1, 0, -1):
-        width = (band.width + band.floor) * ratio ** (left / steps) - band.floor
-        start = yield from step(rough, start, band._replace(width=width))
-        if start.solution.status != "converged":
-            return start
-    return (yield from step(rule, start, band))
+        share = (ratio ** (left / steps) - 1) / (ratio - 1)
+        between = Smoothing(*(to + share * (at - to) for at, to in zip(first, target, strict=True)))
+        start = yield from solve_smoothed(rough, start, between)
+    return (yield from solve_smoothed(rule, start, target))

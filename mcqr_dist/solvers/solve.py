@@ -17,7 +17,7 @@ from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.smoothing import Smoothing, for_errors, for_estimate
 from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.solvers.bundle import BlockQuery, match_blocks
-from mcqr_dist.solvers.continuation import continuation, narrow
+from mcqr_dist.solvers.continuation import continuation
 from mcqr_dist.solvers.intercept import find_centre
 from mcqr_dist.solvers.semidual import SmoothedSolution
 from mcqr_dist.solvers.stopping import Status, StoppingRule, TermSolution, worst
@@ -155,16 +155,16 @@ def _with_covariates(start: SmoothedSolution, p: int) -> SmoothedSolution:
 def _roughly(n: int, p: int, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
     """Solve a subsample of `n` rows to within its own standard errors."""
     rough = replace(rule, n=n, tol=1.0, max_passes=_RUNG_PASSES)
-    return continuation(rough, _with_covariates(start, p), for_errors(rule.term, n))
+    return continuation(rough, _with_covariates(start, p), for_errors(rule.term, n), other_rows=True)
 
 
 def _widely(problem: Problem, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
     """Solve under the smoothing that the standard errors need. On large data that is the estimate's too."""
     wide, last = for_errors(rule.term, problem.n_distinct), _last_smoothing(problem, rule, start)
     if problem.blocks is None and wide.is_close_to(last):
-        return continuation(rule, start, last)
+        return continuation(rule, start, last, other_rows=True)
     tol = max(rule.tol, float(np.clip(problem.n_distinct / _ROUGH_ROWS, *_ROUGH_TOLS)))
-    return continuation(replace(rule, tol=tol), start, wide)
+    return continuation(replace(rule, tol=tol), start, wide, other_rows=True)
 
 
 def _narrowly(problem: Problem, rule: StoppingRule, wide: SmoothedSolution) -> Search[SmoothedSolution]:
@@ -173,7 +173,7 @@ def _narrowly(problem: Problem, rule: StoppingRule, wide: SmoothedSolution) -> S
     if wide.tol <= rule.tol and wide.smoothing.is_close_to(last):
         rule.callback(wide.solution.certificate.moment_residual)
         return wide
-    return (yield from narrow(rule, wide, last))
+    return (yield from continuation(rule, wide, last, other_rows=False))
 
 
 def _last_smoothing(problem: Problem, rule: StoppingRule, near: SmoothedSolution) -> Smoothing:
