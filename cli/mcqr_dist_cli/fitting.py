@@ -9,6 +9,7 @@ from mcqr_dist.options import NOISES, DataOptions, FitOptions
 from mcqr_dist.text import printable, rows_used
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import finish, formula_option, given, json_option, options_of, out_option
+from mcqr_dist_cli.startup import import_pot_alone
 
 
 @click.command()
@@ -19,6 +20,7 @@ from mcqr_dist_cli.shared import finish, formula_option, given, json_option, opt
 @json_option
 def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Unpack[FitOptions]) -> None:
     """Fit DATA, a zarr group or a table, and print the coefficients."""
+    import_pot_alone()
     with progress_display() as progress:
         result = mcqr_dist.fit(data, formula, out=out, progress=progress, **given(options))
     finish(result, as_json)
@@ -35,6 +37,7 @@ def fit(data: str, formula: str | None, out: str | None, as_json: bool, **option
 @json_option
 def compare(data: str, formula: str | None, as_json: bool, **options: Any) -> None:
     """Put MCQR's slopes beside coordinate-wise CQR, spatial quantile regression and least squares."""
+    import_pot_alone()
     with progress_display() as progress:
         result = mcqr_dist.compare(data, formula, progress=progress, **given(options))
     finish(result, as_json)

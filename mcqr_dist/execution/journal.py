@@ -6,6 +6,7 @@ import json
 import time
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from copy import copy
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from mcqr_dist.errors import InputError
 from mcqr_dist.files import staged
 from mcqr_dist.progress import Listener, Progress
 
@@ -58,7 +60,9 @@ class Journal:
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
             self._unwritten[path] = answer = compute(query)
             if time.monotonic() - self._start > QUIET_SECONDS:
-                self._write()
+                with suppress(OSError, InputError):  # a full disk costs the cache, and not the fit
+                    self._write()
+                self._unwritten.clear()
         else:
             self._replayed.add(path)
             self.listener(Progress("resuming from the checkpoint", len(self._replayed)))

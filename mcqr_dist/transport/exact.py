@@ -1,10 +1,7 @@
 """One block's exact optimal transport, by POT's network simplex."""
 
-import os
 import warnings
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +22,8 @@ def match_block(residuals: Floats, weights: Floats, points: Floats, warm: Floats
 
     `warm` is a guess at the prices (m,). Residual norms must lie within about 1e9 of each other.
     """
+    from ot import emd  # slow to import, and a saved fit can be used without it
+
     scores = residuals.T @ points.T
     if warm is not None:
         scores -= warm
@@ -39,7 +38,7 @@ def match_block(residuals: Floats, weights: Floats, points: Floats, warm: Floats
     start = None if warm is None else (np.zeros(n), np.zeros(m))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="numItermax")
-        plan, log = _emd()(
+        plan, log = emd(
             mass,
             np.full(m, 1 / m),
             costs,
@@ -53,14 +52,3 @@ def match_block(residuals: Floats, weights: Floats, points: Floats, warm: Floats
         raise SolverError(f"POT's emd did not solve a block of {n:,} rows: {log['warning']}")
     prices = -scale * log["v"] + (0 if warm is None else warm)
     return Matching((plan @ points).T / mass, prices - prices.mean(), plan.sum(axis=0))
-
-
-@cache
-def _emd() -> Callable[..., Any]:
-    # Importing POT takes a second, and far longer if it finds a deep-learning framework to import too.
-    switches = [f"POT_BACKEND_DISABLE_{name}" for name in ("PYTORCH", "JAX", "CUPY", "TENSORFLOW")]
-    for name in switches:
-        os.environ.setdefault(name, "1")
-    from ot import emd
-
-    return emd
