@@ -62,7 +62,9 @@ def opened(
             checkpoint = cleanup.enter_context(checkpoint_folder(guard_output(out, "fit", data, reference)))
         source = open_data(data, formula, options, cleanup, progress)
         own_reference(options, len(source.responses))
-        dataset = Dataset(source, cleanup.enter_context(runner_at(options)), cleanup, progress, checkpoint)
+        dataset = Dataset(
+            source, cleanup.enter_context(runner_at(source.place(options))), cleanup, progress, checkpoint
+        )
         yield dataset
         if dataset.journal is not None:
             dataset.journal.discard()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from uuid import uuid4
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.data.rows import Rows, Source, row_ranges, too_few_rows
+from mcqr_dist.data.rows import Rows, Source, noting_checksum, require_unchanged, row_ranges, too_few_rows
 from mcqr_dist.execution.journal import Journal
 from mcqr_dist.execution.partitions import Partitions, add_all
 from mcqr_dist.execution.passes import Passes
@@ -47,7 +47,9 @@ class Dataset:
         self.report(Progress("reading"))
         rows = Partitions[Rows].of(runner, source.pieces)
         self.rows = rows.kept() if 2 * size <= room or (source.in_memory and not runner.shares_memory) else rows
-        total, origin, p = self.rows.total(moments), source.origin, len(source.covariates)
+        total, seen = self.rows.total(partial(noting_checksum, moments))
+        self.rows = self.rows.map(partial(require_unchanged, source.name, seen))
+        origin, p = source.origin, len(source.covariates)
         total = replace(total, n_dropped=total.n_dropped + origin.n_dropped, reasons=total.reasons + origin.reasons)
         if total.n_rows < p + 2:
             raise too_few_rows(total.n_rows, p, total.n_dropped, total.reasons)
