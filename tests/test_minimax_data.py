@@ -200,6 +200,25 @@ def test_the_commands_fit_on_workers_and_predict(table, tmp_path):
     assert pd.read_csv(out).equals(written)
 
 
+def test_the_reading_options_reach_the_classifiers_fit_and_predictions(table, tmp_path):
+    table["g"] = table.g.replace("east", "côte")
+    table.loc[::9, "u"] = np.nan
+    data, model, out = (str(tmp_path / name) for name in ("t.txt", "m.json", "p.csv"))
+    table.to_csv(data, sep="!", decimal=",", encoding="latin-1", na_rep="***", header=False, index=False)
+    reading = {"separator": "!", "decimal": ",", "encoding": "latin-1", "missing": "***", "columns": "u,v,g,label"}
+    expected = small().fit(table)
+    assert small().fit(data, **reading).to_json() == expected.to_json()
+    assert (expected.predict_proba(data, **reading) == expected.predict_proba(table)).all()
+
+    flags = [word for name, value in reading.items() for word in (f"--{name}", value)]
+    fitted = CliRunner().invoke(classify, ["fit", data, "--max-features", "40", "--json", "--out", model, *flags])
+    assert fitted.stdout == expected.to_json()
+    assert CliRunner().invoke(classify, ["predict", model, data, "--out", out, *flags]).exit_code == 0
+    assert (pd.read_csv(out).prediction == expected.predict(table)).all()
+    with pytest.raises(InputError, match="Unknown option 'sep'"):
+        expected.predict(data, sep="!")
+
+
 def test_the_command_states_its_assumptions_and_exits_3_if_unfinished(table, tmp_path):
     table.to_csv(data := tmp_path / "t.csv", index=False)
     result = CliRunner().invoke(classify, ["fit", str(data), "--max-passes", "2", "--out", str(tmp_path / "m.json")])

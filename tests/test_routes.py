@@ -1,5 +1,6 @@
 """An index, a column name, a mask or a lost chunk means the same on every way in."""
 
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -90,7 +91,9 @@ def test_columns_whose_names_are_numbers_are_matched_by_name(names, expected, tm
     with pytest.raises(InputError, match="the fit needs"):
         fit.predict(named(X, [7, *names[1:]]))
     if rule is not None:  # scikit-learn itself refuses names of mixed types
-        np.testing.assert_allclose(MCQRRegressor().fit(x, Y).predict(moved), truth)
+        for data in (moved, dd.from_pandas(moved, npartitions=2)):
+            np.testing.assert_allclose(MCQRRegressor().fit(x, Y).predict(data), truth)
+        assert (rule.predict_proba((moved, KIND)) == rule.predict_proba(X)).all()
         rule.save(tmp_path / "m.json")
         assert (MinimaxRiskClassifier.load(tmp_path / "m.json").predict_proba(moved) == rule.predict_proba(X)).all()
 
@@ -109,12 +112,15 @@ def test_a_masked_value_is_missing(expected):
     extra = np.ma.array(np.arange(300) % 30 + 1, mask=hidden)
     masked, filled = mcqr_dist.fit((x, Y)), mcqr_dist.fit((x.filled(np.nan), Y))
     assert (masked.n_dropped, masked.digest) == (30, filled.digest)
+    assert mcqr_dist.fit((named(np.where(x.mask, pd.NA, X), None), Y)).digest == filled.digest
     assert [mcqr_dist.fit((X, Y), **{name: extra}).n_dropped for name in ("weights", "groups")] == [30, 30]
     assert (np.isnan(expected.predict(x)[:, 0]) == hidden).all()
     assert (np.isnan(expected.predict(list(x))[:, 0]) == hidden).all()
     regressor = MCQRRegressor().fit(np.ma.array(X), Y[:, 0])
     for call in (
         lambda: MCQRRegressor().fit(x, Y),
+        lambda: MCQRRegressor().fit(list(x), Y),
+        lambda: MCQRRegressor().fit(da.from_array(x, asarray=False), Y),
         lambda: MCQRRegressor().fit(X, extra),
         lambda: MCQRRegressor().fit(X, Y, extra),
         lambda: regressor.predict(x),

@@ -33,12 +33,14 @@ class Array(Protocol):
 
 
 def adopted(values: Foreign, allow_missing_chunks: bool = False) -> Foreign:
-    """Arrow and polars data as pandas, and a zarr array behind the check for lost chunks. Anything else as it is."""
+    """Arrow and polars data as pandas, a zarr array behind the check for lost chunks, and masked rows as one array."""
     kind = type(values)
     if is_zarr_array(values):
         from mcqr_dist.data.members import CheckedArray
 
         return CheckedArray.of(values, allow_missing_chunks)
+    if isinstance(values, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in values):
+        return np.ma.stack(values)
     is_arrow = hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "__arrow_c_array__")
     if not is_arrow or hasattr(kind, "iloc") or hasattr(kind, "dims"):  # pandas and xarray speak Arrow too
         return values
@@ -86,9 +88,8 @@ def as_array(name: str, values: Foreign, content: Content) -> Array:
 def _in_memory(name: str, values: Foreign, content: Content) -> np.ndarray:
     try:
         if hasattr(values, "iloc") and content == "numbers":
+            values = values.mask(values.isna()) if np.any(values.dtypes == np.dtype(object)) else values  # pd.NA
             values = values.to_numpy(float, na_value=np.nan)
-        elif isinstance(values, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in values):
-            values = np.ma.stack(values)
         values = values if isinstance(values, np.ma.MaskedArray | np.memmap) else np.asarray(values)
         return values.astype(float) if values.dtype == object and content == "numbers" else values
     except (ValueError, TypeError) as error:

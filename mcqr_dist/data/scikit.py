@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import field, make_dataclass
 
+import dask
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -40,7 +41,7 @@ class PairedScore:
 
 def held(values: object) -> Foreign:
     """An array as scikit-learn should see it: read with our checks, named, and with NaN for what is masked."""
-    array = pairs.adopted(values)
+    array = pairs.adopted(dask.compute(values)[0] if dask.is_dask_collection(values) else values)
     names = pairs.labels(array)
     if pairs.is_stored(array):
         array = array[0 : array.shape[0]]

@@ -296,6 +296,8 @@ class MinimaxRiskClassifier(scikit.PairedScore, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         require_known(ReadOptions, reading, "The reading")
         covariates, encoding = self.model_.covariates, self.model_.encoding
+        if isinstance(X, tuple) and len(X) == 2 and np.ndim(X[0]) == 2:
+            X = X[0]
         if not (_is_collection(X) or _is_lazy(X) or (is_frame(X) and encoding)):
             X = scikit.new_covariates(self, X, covariates, allow_nan=True)
 
