@@ -12,6 +12,8 @@ import zarr
 
 import mcqr_dist
 from mcqr_dist import InputError, MCQRRegressor, MinimaxRiskClassifier
+from mcqr_dist.execution.remote import ClusterRunner
+from mcqr_dist.execution.runner import Runner
 from tests.support import apart, draw, make_table, write_store
 
 X, Y, _ = draw(300)
@@ -179,6 +181,40 @@ def test_a_lost_chunk_of_a_bare_zarr_array_is_refused(expected, tmp_path):
         with pytest.raises(InputError, match="is missing"):
             call()
     assert mcqr_dist.fit((X, Y), weights=weights, allow_missing_chunks=True).n_dropped == 100
+    lenient = classifier().set_params(allow_missing_chunks=True).fit(x, KIND)
+    assert (lenient.predict(x) == lenient.predict(named(x[:], [*"abc"]))).all()
+
+
+@pytest.mark.parametrize("route", ["store", "zarr pair", "dask pair", "memory map", "workers", "classifier"])
+def test_data_rewritten_between_two_passes_is_refused(route, client, tmp_path, monkeypatch):
+    """Two rows of X trade places, far from the first rows, which changes no sum."""
+    for kind in (Runner, ClusterRunner):
+        monkeypatch.setattr(kind, "cache_bytes", lambda *_: 0)
+    x, y, _ = draw(60_000)
+    group = zarr.open_group(write_store(tmp_path / "d.zarr", x, y[:, 0] > 0 if route == "classifier" else y, 15_000))
+    np.save(tmp_path / "x.npy", x)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r+")
+
+    def rewrite(progress):
+        if progress.stage not in ("reading", "choosing features"):
+            group["X"][-2:] = mapped[-2:] = x[:-3:-1]
+
+    pairs = {"zarr pair": (group["X"], y), "dask pair": (da.from_zarr(group["X"]), y), "memory map": (mapped, y)}
+    fit = classifier().fit if route == "classifier" else mcqr_dist.fit
+    with pytest.raises(InputError, match="changed between two passes"):
+        fit(pairs.get(route, group), progress=rewrite, client=client if route == "workers" else None)
+
+
+def test_persisted_arrays_are_used_on_the_cluster_that_holds_them(client, expected):
+    with client.as_current():
+        x, y = client.persist([da.from_array(X, 100) + 0, da.from_array(Y, 100) + 0])
+        frame = client.persist(dd.from_pandas(named(X, [*"abc"]), npartitions=2) + 0)
+    for pair in ((x, y), (frame, y)):
+        assert apart(expected, mcqr_dist.fit(pair).coef) < 1e-6
+    np.testing.assert_allclose(expected.predict(x), expected.predict(X))
+    assert classifier().fit(x, KIND).to_json() == classifier().fit(X, KIND).to_json()
+    with pytest.raises(InputError, match="persisted on the cluster"):
+        mcqr_dist.fit((x, y), workers=1)
 
 
 @pytest.mark.parametrize("convert", [pl.from_pandas, pa.table, lambda frame: pa.table(frame).to_reader()])
