@@ -169,3 +169,11 @@ def test_a_bare_array_gives_every_value_that_is_there_and_none_that_is_not(dtype
     with pytest.raises(InputError, match="is missing"):
         checked[440:450]
     assert CheckedArray.of(array, allow_missing=True)[:].tolist() == array[:].tolist()
+
+
+def test_a_lost_chunk_in_a_pair_of_arrays_is_refused(expected, tmp_path):
+    group = zarr.open_group(write_store(tmp_path / "d.zarr", X, Y))
+    assert apart(expected, mcqr_dist.fit((group["X"], group["Y"])).coef) < 1e-6
+    (tmp_path / "d.zarr/Y/c/1/0").unlink()
+    with pytest.raises(InputError, match="Y/c/1/0 is missing"):
+        mcqr_dist.fit((group["X"], group["Y"]))

@@ -160,11 +160,6 @@ class Members:
         array = self.array(name)
         return int(array.chunks[self._row_axis(name) if array.dimensions else 0])
 
-    reading = staticmethod(reading)
-
-    def require_whole_shards(self, name: str) -> None:
-        """Every read is checked."""
-
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         with reading(f"Rows {start:,} to {stop - 1:,} of {name} in {self.location} cannot be decoded"):
             return np.asarray(self._decoded(name)[start:stop])
