@@ -78,6 +78,12 @@ def test_quotes_that_hide_no_row_are_read(position, fit_text):
     assert_same(fit_text(content), mcqr_dist.fit(TABLE, FORMULA))
 
 
+def test_ditto_marks_are_found_beside_a_cell_that_holds_the_separator(fit_text):
+    content = with_notes({}) + '1.5,2.5,"east, far","\n1.5,2.5,east,"\n'
+    with pytest.raises(InputError, match="Line 122 .* to line 123"):
+        fit_text(content)
+
+
 def test_an_open_quote_is_refused_without_holding_the_rest_of_the_file(fit_text, monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_BYTES", 2**18)
     monkeypatch.setattr(records, "MAX_RECORD_BYTES", 2**20)

@@ -47,7 +47,7 @@ def find_layout(name: str, head: bytes, wanted: Sequence[str], separator: str | 
     def rank(layout: Layout) -> tuple[int, bool, bool, bool, int]:
         several = len(layout.header) > 1
         fitting = sum(len(row) == len(layout.header) for row in layout.rows)
-        return *fit(layout), several, several and layout.delimiter != " " and not fit(layout)[0], fitting
+        return *fit(layout), several, several and layout.delimiter != " ", fitting
 
     head = b"".join(head.splitlines(keepends=True)[: 4 * _HEAD_ROWS])
     options = [separator] if separator else _SEPARATORS

@@ -13,6 +13,7 @@ from mcqr_dist.errors import InputError
 MAX_RECORD_BYTES = 2**24
 
 _QUOTED = rb'(?:"[^"]*+")++(?!")'
+_QUOTED_IN_LINE = rb'(?:"[^"\r\n]*+")++(?!")'
 _NUMBER = re.compile(rb'[\s"]*([-+]?[\d.,]*\d(e[-+]?\d+)?|na|nan|)[\s"]*', re.IGNORECASE)
 _QUOTE_ADVICE = 'Close or remove it. A quote that is part of a cell is written twice, inside quotes: "5"" pipe".'
 
@@ -27,6 +28,7 @@ class Lines(NamedTuple):
 class _Patterns(NamedTuple):
     cell: re.Pattern[bytes]
     record: re.Pattern[bytes]
+    sound_record: re.Pattern[bytes]  # each quoted cell is closed, and at its end if it has several lines
     single_lines: re.Pattern[bytes]  # stops at the first quote that is still open at the end of its line
 
 
@@ -35,10 +37,17 @@ def _patterns(separator: bytes) -> _Patterns:
     ends = re.escape(separator) + rb"\r\n"
     cell = rb"(?:%s)?+[^%s]*+" % (_QUOTED, ends)
     # A quote opens a cell only at its start. Elsewhere it is text, as in 5" pipe.
-    closed = rb'(?<![^%s])(?:"[^"\r\n]*+")++(?!")|(?<=[^%s])"' % (ends, ends)
+    closed = rb'(?<![^%s])%s|(?<=[^%s])"' % (ends, _QUOTED_IN_LINE, ends)
+    padding = b"" if separator == b" " else b" *+"
+    sound = rb'(?>%s%s(?![^%s])|(?:%s|(?!"))[^%s]*+)' % (_QUOTED, padding, ends, _QUOTED_IN_LINE, ends)
+
+    def record_of(one: bytes) -> re.Pattern[bytes]:
+        return re.compile(rb"(%s(?:%s%s)*+)(?:\r\n?|\n|\Z)" % (one, re.escape(separator), one))
+
     return _Patterns(
         re.compile(rb"(%s)%s" % (cell, re.escape(separator))),
-        re.compile(rb"(%s(?:%s%s)*+)(?:\r\n?|\n|\Z)" % (cell, re.escape(separator), cell)),
+        record_of(cell),
+        record_of(sound),
         re.compile(rb'(?:[^"]*+(?:%s))*+[^"]*+' % closed),
     )
 
@@ -114,18 +123,19 @@ def _closed_length(lines: Lines, separator: bytes, width: int, name: str) -> int
     patterns, text, done = _patterns(separator), lines.text, 0
     while (quote := _end(patterns.single_lines, text, done)) < len(text):
         start = max(text.rfind(b"\n", done, quote) + 1, text.rfind(b"\r", done, quote) + 1, done)
-        done = _end(patterns.record, text, start)
-        record = text[start:done].rstrip(b"\r\n")
-        quoted = [cell for cell in cells(record, separator) if cell.startswith(b'"')]
-        if not all(re.match(_QUOTED, cell) for cell in quoted):
-            return start
-        closed_midway = any(count_lines(cell) and not re.fullmatch(_QUOTED + rb"\s*", cell) for cell in quoted)
-        if closed_midway or _holds_rows(record, separator, width):
-            first = lines.first + count_lines(text[:start])
-            raise InputError(
-                f"Line {first:,} of {name} opens a quote that runs on to line {first + count_lines(record):,}, which "
-                f"would make those rows one. {_QUOTE_ADVICE}"
-            )
+        if sound := patterns.sound_record.match(text, start):
+            record, done = sound[1], sound.end()
+            if not _holds_rows(record, separator, width):
+                continue
+        else:
+            record = text[start : _end(patterns.record, text, start)].rstrip(b"\r\n")
+            if any(cell.startswith(b'"') and not re.match(_QUOTED, cell) for cell in cells(record, separator)):
+                return start
+        first = lines.first + count_lines(text[:start])
+        raise InputError(
+            f"Line {first:,} of {name} opens a quote that runs on to line {first + count_lines(record):,}, which "
+            f"would make those rows one. {_QUOTE_ADVICE}"
+        )
     return len(text)
 
 
@@ -140,9 +150,12 @@ def _holds_rows(record: bytes, separator: bytes, width: int) -> bool:
 
     A cell of prose differs: no two of its lines have the header's width and a number in the same place.
     """
+    if record.count(separator) < 2 * (width - 1):
+        return False
+    opened = separator.join(cell.rstrip()[1:-1] if count_lines(cell) else cell for cell in cells(record, separator))
     numbers = [
         {at for at, cell in enumerate(row) if _NUMBER.fullmatch(cell)}
-        for line in record.splitlines()
-        if len(row := line.split(separator)) == width
+        for line in opened.splitlines()
+        if len(row := cells(line, separator)) == width
     ]
     return any(one & other or not one | other for one, other in zip(numbers, numbers[1:], strict=False))

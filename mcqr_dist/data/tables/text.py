@@ -83,7 +83,7 @@ def _open(
 
     head = start()[0]
     if b"\0" in head:
-        raise not_utf8(name)
+        raise not_utf8(f"{name} has NUL bytes, so it")
     layout = find_layout(name, head, wanted, separator, list(reading.get("columns") or ()))
     delimiter, width = layout.delimiter.encode(), len(layout.header)
 
