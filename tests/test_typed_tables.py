@@ -107,6 +107,14 @@ def test_hive_folders_give_their_column_whether_or_not_the_files_hold_it(held, t
     assert_same(mcqr_dist.fit(tmp_path, "y1 ~ ."), mcqr_dist.fit(table, "y1 ~ ."))
 
 
+def test_a_linked_folder_of_parquet_files_is_read(tmp_path):
+    for name, part in (("data", TABLE[:50]), ("elsewhere", TABLE[50:])):
+        (tmp_path / name).mkdir()
+        part.to_parquet(tmp_path / name / "0.parquet")
+    (tmp_path / "data" / "later").symlink_to(tmp_path / "elsewhere")
+    assert_same(mcqr_dist.fit(tmp_path / "data", FORMULA), mcqr_dist.fit(TABLE, FORMULA))
+
+
 def test_a_missing_mark_applies_to_typed_columns_and_other_options_do_not(tmp_path):
     marked = GAPPED.fillna({"x": -999.9, "g": "unknown"}).astype({"x": "float32"})
     expected = mcqr_dist.fit(GAPPED.astype({"x": "float32"}), FORMULA)

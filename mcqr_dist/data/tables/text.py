@@ -27,8 +27,8 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 def open_text(url: str, wanted: Sequence[str], reading: ReadOptions) -> Table:
     separator, encoding = reading.get("separator"), reading.get("encoding")
     if separator is not None:
-        separator = _SEPARATOR_NAMES.get(separator, separator)
-        if separator != ALIGNED and (len(str(separator).encode()) != 1 or separator in '"\r\n\0'):
+        separator = _SEPARATOR_NAMES.get(separator, str(separator))
+        if separator != ALIGNED and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
             raise InputError(f"--separator takes one ASCII character, tab, space or {ALIGNED}, not {separator!r}.")
     try:
         "".encode(encoding or "utf-8")

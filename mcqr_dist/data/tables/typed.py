@@ -25,15 +25,14 @@ def open_parquet(url: str) -> Table:
     """A file, or a folder of them. Hive's folders, named column=value, give columns that the files may lack."""
     import pyarrow.parquet
 
-    failure = f"{url} is not a zarr group, and cannot be read as Parquet"
+    failure, local = f"{url} is not a zarr group, and cannot be read as Parquet", "://" not in url
     with storage.reading(failure):
         filesystem, root = storage.filesystem_at(url)
-        paths = filesystem.find(root) if filesystem.isdir(root) else [root]
+        paths = (_local_files if local else filesystem.find)(root) if filesystem.isdir(root) else [root]
     inner = {path: path.removeprefix(root.rstrip("/")) for path in paths}
     files = sorted((path for path in paths if not re.search(r"/\.|/_[^/=]*(/|$)|/$", inner[path])), key=_number_order)
     if not files:
         raise InputError(f"{url} is neither a zarr group nor a folder with Parquet files.")
-    local = "://" not in url
 
     @contextmanager
     def opened(path: str) -> Iterator[pyarrow.parquet.ParquetFile]:
@@ -57,6 +56,14 @@ def open_parquet(url: str) -> Table:
         table = _described(url, first.schema_arrow)
     added = [key for key in _partition_keys(inner[files[0]]) if key not in table.columns + table.indexes]
     return replace(table, columns=table.columns + added, read=read)
+
+
+def _local_files(folder: str) -> list[str]:
+    """Arrow follows links to folders, and fsspec does not."""
+    from pyarrow.fs import FileSelector, FileType, LocalFileSystem
+
+    found = LocalFileSystem().get_file_info(FileSelector(folder, recursive=True))
+    return [item.path for item in found if item.type != FileType.Directory]
 
 
 def _number_order(path: str) -> list[int | str]:
