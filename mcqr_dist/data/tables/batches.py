@@ -44,7 +44,10 @@ class Batch:
 def scan(table: Table, uses: list[Use]) -> Iterator[Batch]:
     spelling = {column: table.find(column) for column, _ in uses}
     start, seen = 0, {column: dict[str, str]() for column in spelling}
-    for arrays in table.read(list(dict.fromkeys(spelling.values()))):
+    names = list(dict.fromkeys(spelling.values()))
+    textual = {spelling[column] for column, how in uses if how != "numbers"}
+    numeric = [name for name in names if name not in textual]
+    for arrays in table.read_numbers(names, numeric) if table.read_numbers else table.read(names):
         if size := len(next(iter(arrays.values()))):
             cells = {c: Cells(own, arrays[own], start, table.notation, seen[c]) for c, own in spelling.items()}
             yield Batch(start, size, {(column, how): getattr(cells[column], how)() for column, how in uses})

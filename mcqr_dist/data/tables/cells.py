@@ -71,7 +71,9 @@ class Cells:
         elif not pa.types.is_temporal(values.type):
             return "numbers"
         name = quoted(self.name)
-        raise InputError(f"{self.name} holds dates or times. Write days({name}) for a trend, or C({name}) for a level each.")
+        raise InputError(
+            f"{self.name} holds dates or times. Write days({name}) for a trend, or C({name}) for a level each."
+        )
 
     def numbers(self) -> Floats:
         values = self._decoded()

@@ -46,6 +46,8 @@ class Table:
     indexes: list[str] = field(default_factory=list)  # stored row indexes, which are read only if they are named
     notation: Notation = Notation()
     costly: bool = False  # to read again
+    # A faster `read`, which is also told the columns that are wanted only as numbers.
+    read_numbers: Callable[[list[str], list[str]], Iterator[Run]] | None = None
     advice: str = ""  # for when a column is not found
 
     def find(self, wanted: str) -> str:

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 
@@ -21,6 +22,7 @@ from mcqr_dist.options import ReadOptions
 
 _BLOCK_BYTES = 2**22
 _NULLS = sorted({"NaN", *(case(gap) for gap in GAPS for case in (str.lower, str.upper, str.title))})
+_Types = dict[str, pa.DataType]  # by the column's position
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -87,12 +89,13 @@ def _open(
     layout = find_layout(name, head, wanted, separator, list(reading.get("columns") or ()))
     delimiter, width = layout.delimiter.encode(), len(layout.header)
 
-    def read(names: list[str]) -> Iterator[Run]:
+    def read(names: list[str], numeric: Sequence[str] = ()) -> Iterator[Run]:
         head, blocks = start()
         body = b"".join(head.splitlines(keepends=True)[layout.skipped_lines :])
         texts = (unpadded(block, layout.separator) for block in chain([body], blocks))
         checked = records.whole_records(texts, layout.skipped_lines + 1, delimiter, width, name)
-        parse = partial(_parse_block, name, delimiter, width, [*map(layout.header.index, names)])
+        types = {str(layout.header.index(n)): pa.float64() if n in numeric else pa.string() for n in names}
+        parse = partial(_parse_block, name, delimiter, width, types)
         return (dict(zip(names, arrays, strict=True)) for arrays in ahead(parse, checked) if arrays)
 
     advice = ""
@@ -102,14 +105,16 @@ def _open(
         advice = " If a character sets its cells apart, give it as --separator."
     columns = [column for column in layout.header if column]  # a row index is written with no name
     notation = find_notation(layout, wanted, reading.get("decimal"))
-    return Table(name, columns, read, notation=notation, costly=True, advice=advice)
+    read_numbers = read if notation.decimal == "." else None
+    return Table(name, columns, read, notation=notation, costly=True, read_numbers=read_numbers, advice=advice)
 
 
-def _parse_block(name: str, delimiter: bytes, width: int, used: list[int], lines: records.Lines) -> list[pa.Array]:
-    try:
-        return _parse(lines.text, delimiter, width, used)
-    except pa.ArrowInvalid:
-        filled = list(records.records(lines, delimiter))  # a line of spaces has too few cells, but is no row
+def _parse_block(name: str, delimiter: bytes, width: int, types: _Types, lines: records.Lines) -> list[pa.Array]:
+    as_text = dict.fromkeys(types, pa.string())  # for Cells, which knows more spellings of a number than Arrow
+    for attempt in [types] if types == as_text else [types, as_text]:
+        with suppress(pa.ArrowInvalid):
+            return _parse(lines.text, delimiter, width, attempt)
+    filled = list(records.records(lines, delimiter))  # a line of spaces has too few cells, but is no row
     for line in filled:
         if (count := len(records.cells(line.text, delimiter))) != width:
             raise InputError(
@@ -117,26 +122,25 @@ def _parse_block(name: str, delimiter: bytes, width: int, used: list[int], lines
                 f"{line.text.decode(errors='replace')[:120]!r}. Remove or mend it, or give the right --separator."
             )
     try:
-        return _parse(b"\n".join(line.text for line in filled), delimiter, width, used)
+        return _parse(b"\n".join(line.text for line in filled), delimiter, width, as_text)
     except pa.ArrowInvalid as error:
         raise not_utf8(name) if "UTF8" in str(error) else InputError(f"{name} cannot be read: {error}") from error
 
 
-def _parse(text: bytes, delimiter: bytes, width: int, used: list[int]) -> list[pa.Array]:
+def _parse(text: bytes, delimiter: bytes, width: int, types: _Types) -> list[pa.Array]:
     if not text or text.isspace():
         return []
     # Arrow's threads may be the last to let go of the input. If Python owned it, that would abort or hang at exit.
     owned = pa.allocate_buffer(len(text))
     memoryview(owned).cast("B")[:] = text
-    keys = [*map(str, used)]
     table = pyarrow.csv.read_csv(
         pa.BufferReader(owned),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=[*map(str, range(width))]),
         pyarrow.csv.ParseOptions(delimiter=delimiter.decode(), newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
             check_utf8=not text.isascii(),
-            include_columns=keys,
-            column_types=dict.fromkeys(keys, pa.string()),
+            include_columns=list(types),
+            column_types=types,
             null_values=_NULLS,
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
