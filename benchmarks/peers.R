@@ -10,9 +10,10 @@ rm(values)
 fit <- switch(method,
   conquer = function(x, y) conquer::conquer(x, y)$coeff[-1],
   `conquer-bootstrap` = function(x, y) conquer::conquer(x, y, ci = "bootstrap", B = 200)$coeff[-1],
+  lmrob = function(x, y) suppressWarnings(robustbase::lmrob(y ~ x))$coefficients[-1],
   `quantreg-pfn` = function(x, y) suppressWarnings(quantreg::rq.fit.pfn(cbind(1, x), y))$coefficients[-1]
 )
-invisible(loadNamespace(if (method == "quantreg-pfn") "quantreg" else "conquer"))
+invisible(loadNamespace(switch(method, `quantreg-pfn` = "quantreg", lmrob = "robustbase", "conquer")))
 set.seed(1)
 seconds <- c()
 for (repeat_number in seq_len(sizes[4])) {

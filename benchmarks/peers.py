@@ -1,6 +1,6 @@
 """Other robust regressions, each fitting one response at a time. They return (seconds, slopes).
 
-The R packages come from Debian: apt-get install r-cran-conquer r-cran-quantreg libopenblas0.
+The R packages come from Debian: apt-get install r-cran-conquer r-cran-quantreg r-cran-robustbase libopenblas0.
 """
 
 import subprocess

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mcqr_dist.errors import ClusterError, InputError, MCQRError, MCQRWarning, SolverError
+from mcqr_dist.errors import ClusterError, InputError, MCQRError, MCQRWarning, SolverError, StorageError
 from mcqr_dist.progress import Progress
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ __all__ = [
     "MinimaxRiskClassifier",
     "Progress",
     "SolverError",
+    "StorageError",
     "bootstrap",
     "cluster",
     "compare",

@@ -4,13 +4,11 @@ import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import field
 from functools import cache
 from types import NoneType, UnionType
 from typing import (
     TYPE_CHECKING,
     Annotated,
-    Any,
     Literal,
     NamedTuple,
     TypedDict,
@@ -50,11 +48,6 @@ BOOTSTRAPS, FORMATS, INTERVALS, NOISES, REFERENCES = map(
 )
 
 Declared = TypeVar("Declared", bound=Mapping[str, object])
-
-
-def documented(default: Any, text: str, **details: Any) -> Any:
-    """A field that the command line turns into an option."""
-    return field(default=default, metadata={"help": text, **details})
 
 
 class Option(NamedTuple):
@@ -110,7 +103,8 @@ class ModelOptions(TypedDict, total=False):
     ]
     reference_size: Annotated[int | None, Option(None, "Points in the reference.", "M")]
     coupling: Annotated[Literal["auto", "joint", "pairs"], Option("auto", "Match all responses at once, or in pairs.")]
-    standardize: Annotated[bool, Option(True, "Whiten the residuals and smooth over rounded responses.")]
+    standardize: Annotated[bool, Option(True, "Whiten the residuals and smooth over tied responses.")]
+    keep_all_rows: Annotated[bool, Option(False, "Set no row aside as a gross error. --no-standardize implies it.")]
     max_passes: Annotated[int, Option(2000, "Give up after this many passes in one stage.")]
 
 

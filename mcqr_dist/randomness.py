@@ -19,6 +19,11 @@ def uniform(keys: Integers, *salts: int | Integers) -> Floats:
     return ((mix(keys, *salts) >> np.uint64(12)).astype(np.int64) + 0.5) * 2.0**-52
 
 
+def rounded(values: Floats, bits: int) -> Integers:
+    """Numbers as keys that rounding error does not change. The offset keeps round numbers off the boundaries."""
+    return np.floor(values * 2**bits + 0.37).astype(np.int64)
+
+
 def _scramble(state: Integers) -> Integers:
     state += np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

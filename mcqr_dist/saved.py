@@ -25,6 +25,7 @@ else:
 
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Vector = Annotated[list[float], msgspec.Meta(min_length=1)]
 
 
 class LeftOut(TypedDict):
@@ -55,6 +56,24 @@ class SavedEncoding(TypedDict):
     variables: list[SavedVariable]
     responses: list[Count]
     covariates: list[SavedCovariate]
+
+
+class SavedPilot(TypedDict):
+    centre: Vector
+    slopes: list[Vector]
+    whitener: list[Vector]
+
+
+class SavedScreen(TypedDict):
+    """What says which rows are set aside."""
+
+    pilot: SavedPilot
+    centres: Vector
+    scales: list[float | None]
+    atoms: list[float | None]
+    n: Annotated[float, msgspec.Meta(gt=0)]
+    by_harm: Vector
+    lost: Vector
 
 
 def read_saved(path: PathLike, declared: type[T], what: str, newest_version: int) -> T:

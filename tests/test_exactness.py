@@ -31,7 +31,7 @@ def test_shared_prices_reach_the_papers_lp_too(responses):
 
 def test_one_transport_over_all_rows_confirms_a_large_fit():
     x, y, _ = draw(50_000, 7, 2, "pareto", seed=5)
-    fit = mcqr_dist.fit((x, y), reference_size=64)
+    fit = mcqr_dist.fit((x, y), reference_size=64, keep_all_rows=True)
     whitener, points = np.array(fit.transport["whitener"]), np.array(fit.transport["terms"][0]["points"])
     assert fit.stage == "prices"
     assert moment_in_standard_errors(x, (y - x @ fit.coef.T) @ whitener.T, points).max() < 0.1
@@ -57,7 +57,7 @@ def test_blocks_agree_with_the_full_sample_fit():
 
 def test_the_intercept_is_the_spatial_median_of_the_standardised_residuals():
     x, y, _ = draw(20_000, noise="pareto", seed=8)
-    fit = mcqr_dist.fit((x + 4, y))
+    fit = mcqr_dist.fit((x + 4, y), keep_all_rows=True)
     white = (y - fit.intercept - (x + 4) @ fit.coef.T) @ np.transpose(fit.transport["whitener"])
     signs = white / np.linalg.norm(white, axis=1, keepdims=True)
     assert np.abs(signs.mean(axis=0)).max() * np.sqrt(len(x)) < 0.05

@@ -96,17 +96,17 @@ def test_a_mostly_zero_response_is_reported_and_spares_the_other(parts):
     y[np.arange(len(y)) % 10 > 0, 0] = 0
     with pytest.warns(mcqr_dist.MCQRWarning, match="of y1 is one value"):
         fit = converged(x, y)
-    assert np.abs(fit.coef[0]).max() < 0.05
-    assert np.max(np.abs(fit.coef[1] - COEF[1]) / fit.std_error[1]) < 4
+    assert apart(fit, [COEF[0] / 10, COEF[1]]) < 4  # with so large a point mass, the slopes are those of the mean
+    assert fit.std_error[1].max() * np.sqrt(len(x)) < 1.4
 
 
-def test_a_missing_value_code_is_named_but_a_far_group_that_the_model_explains_is_not(parts):
+def test_a_missing_value_code_is_set_aside_but_a_far_group_that_the_model_explains_is_not(parts):
     x, _, noise = parts
     y, chosen = np.round(x @ COEF.T + 3 * noise), np.arange(len(x)) % 12 == 0
-    assert converged(np.c_[x, chosen], y + 9999 * chosen[:, None]).notes == []
+    assert converged(np.c_[x, chosen], y + 9999 * chosen[:, None]).n_set_aside == 0
     y[chosen, 1] = -9999
-    with pytest.warns(mcqr_dist.MCQRWarning, match="About [789]% of y2 is -9999, far"):
-        assert len(converged(x, y).notes) == 1
+    with pytest.warns(mcqr_dist.MCQRWarning, match="set aside"):
+        assert converged(x, y).n_set_aside == chosen.sum()
 
 
 @pytest.mark.parametrize("size", [1e12, 1e300])

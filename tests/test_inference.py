@@ -160,7 +160,7 @@ def test_single_precision_products_leave_a_wide_model_as_it_is(monkeypatch):
     x, y, _ = draw(12_000, p=40)
     x[:, 0] = np.arange(len(x)) < 5  # a rare level, whose rows are huge once whitened
     fit = mcqr_dist.fit((x, y))
-    for module in ("model.pilot", "inference.scores", "transport.curvature"):
+    for module in ("inference.scores", "transport.curvature"):
         monkeypatch.setattr(f"mcqr_dist.{module}.gram_precision", lambda *_: np.float64)
     double = mcqr_dist.fit((x, y))
     assert 0 < np.abs(fit.std_error / double.std_error - 1).max() < 1e-3

@@ -34,8 +34,11 @@ def broken_line(x, knots):
 def test_fitted_values_are_those_of_an_independent_basis(term, basis, n_knots, tmp_path):
     x = TABLE["x"].to_numpy()
     knots, new = np.quantile(x, np.linspace(0, 1, n_knots)), np.linspace(x.min(), x.max(), 50)
-    mcqr_dist.fit(TABLE, f"y ~ {term}", tol=1e-6, out=tmp_path / "fit.json")
-    fit, other = mcqr_dist.load(tmp_path / "fit.json"), mcqr_dist.fit((basis(x, knots), TABLE[["y"]]), tol=1e-6)
+    mcqr_dist.fit(TABLE, f"y ~ {term}", tol=1e-6, keep_all_rows=True, out=tmp_path / "fit.json")
+    fit, other = (
+        mcqr_dist.load(tmp_path / "fit.json"),
+        mcqr_dist.fit((basis(x, knots), TABLE[["y"]]), tol=1e-6, keep_all_rows=True),
+    )
     for at in (x, new):
         np.testing.assert_allclose(fit.predict(pd.DataFrame({"x": at})), other.predict(basis(at, knots)), atol=1e-5)
     assert fit.test("x").statistic == fit.test(term).statistic

@@ -170,7 +170,7 @@ def test_a_truncated_compressed_file_is_refused(tmp_path):
 def test_rare_levels_and_extreme_leverage_are_reported():
     table = TABLE.copy()
     table.loc[[3, 4, 5], "g"], table.loc[77, "x"] = "south", 500
-    notes = " ".join(mcqr_dist.fit(table, FORMULA).notes)
+    notes = " ".join(mcqr_dist.fit(table, FORMULA, keep_all_rows=True).notes)
     assert "Rare levels of g, with their rows: south (3)" in notes
     assert "Row 77 has leverage" in notes
 

@@ -3,7 +3,6 @@
 import json
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
 from typing import TypeVar, cast
 
 import click
@@ -11,7 +10,7 @@ from click.core import ParameterSource
 
 import mcqr_dist
 from mcqr_dist.files import json_text
-from mcqr_dist.options import INTERVALS, Option, declared
+from mcqr_dist.options import INTERVALS, declared
 from mcqr_dist.text import printable
 
 NOT_CONVERGED = 3
@@ -24,7 +23,7 @@ def options_of(kind: type, *only: str) -> Callable[[CommandBody], CommandBody]:
     """A click option for each documented key of a TypedDict of options, or for those named."""
 
     def decorate(command: CommandBody) -> CommandBody:
-        for name, option in reversed(_documented(kind).items()):
+        for name, option in reversed(declared(kind).items()):
             if not option.help or (only and name not in only):
                 continue
             flag, is_flag = name.replace("_", "-"), isinstance(option.default, bool)
@@ -42,20 +41,6 @@ def options_of(kind: type, *only: str) -> Callable[[CommandBody], CommandBody]:
         return command
 
     return decorate
-
-
-def _documented(kind: type) -> dict[str, Option]:
-    if not is_dataclass(kind):
-        return declared(kind)
-    return {
-        item.name: Option(
-            item.default,
-            item.metadata["help"],
-            item.metadata.get("metavar"),
-            types=item.metadata.get("choices") or (item.metadata.get("type", type(item.default)),),
-        )
-        for item in fields(kind)
-    }
 
 
 def given(options: Keywords) -> Keywords:

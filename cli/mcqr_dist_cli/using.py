@@ -58,7 +58,7 @@ def outliers(fit: str, data: str, top: int, as_json: bool, **reading: Unpack[Rea
     if as_json:
         echo_json(worst)
     else:
-        click.echo(aligned(outlier_cells(worst), 2))
+        click.echo(aligned(outlier_cells(worst), 3))
 
 
 @click.command()

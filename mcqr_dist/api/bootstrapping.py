@@ -23,7 +23,7 @@ from mcqr_dist.options import (
     require_count,
 )
 from mcqr_dist.progress import Listener, Progress, silent
-from mcqr_dist.results.building import describe, saved_options
+from mcqr_dist.results.building import saved_options
 from mcqr_dist.results.checkpoints import Checkpoint, differences, identity
 from mcqr_dist.results.fit import Fit, load
 from mcqr_dist.results.uncertainty import all_draws, with_draws
@@ -74,18 +74,17 @@ def bootstrap(
             raise InputError(
                 f"{replicates:,} replicates of this model pass the limit of {MAX_DRAWN_VALUES:,} drawn values."
             )
-        fitted = describe(dataset, model)
-        if earlier is not None and earlier.digest != fitted["digest"]:
+        if earlier is not None and earlier.digest != dataset.digest:
             raise InputError(f"The fit given as --from was made from other data than {dataset.source.name}.")
         kind = kind or ("refit" if dataset.moments.n_rows <= REFIT_ROWS else "multiplier")
-        checkpoint = (
-            None if dataset.journal is None else Checkpoint(dataset.journal.folder, identity(fitted, kind, seed), shape)
-        )
-        finished = {} if checkpoint is None else checkpoint.read()
         if kind == "multiplier" and earlier is not None and earlier.replicates is None:
             base = earlier.with_intervals(model["level"], "normal")
         else:
             base, problem, solution = fit_dataset(dataset, model)
+        checkpoint = None
+        if dataset.journal is not None:
+            checkpoint = Checkpoint(dataset.journal.folder, identity(base, kind, seed), base.estimates.shape)
+        finished = {} if checkpoint is None else checkpoint.read()
         draws = {number: finished[number] for number in numbers if number in finished}
         missing = [number for number in numbers if number not in draws]
         if kind == "multiplier":
@@ -104,8 +103,14 @@ def bootstrap(
 
 
 def _model_of(earlier: Fit, formula: str | None, given: dict[str, Any]) -> tuple[str | None, FitOptions]:
-    """An earlier fit's formula and options. Only the level and the replicates' seed may be changed."""
-    saved = earlier.options | {"formula": earlier.encoding and earlier.encoding["formula"], "level": earlier.level}
+    """An earlier fit's formula and options. Only the level and the replicates' seed may be changed.
+
+    A fit of format 1 has no `keep_all_rows`, and kept them all.
+    """
+    saved = {"keep_all_rows": True, **earlier.options} | {
+        "formula": earlier.encoding and earlier.encoding["formula"],
+        "level": earlier.level,
+    }
     typed = {name: value for name, value in plain(saved_options(fit_options(given))).items() if name in given}
     free = ("seed", "level", *declared(ReadOptions))
     fixed = {
@@ -141,9 +146,7 @@ def merge(*parts: Fit | PathLike, out: PathLike | None = None) -> Fit:
     for name, fit in zip(names, fits, strict=True):
         if (run := fit.bootstrap) is None:
             raise InputError(f"{name} is a fit without bootstrap replicates.")
-        settings.append(
-            identity(vars(fit), run["kind"], run["seed"]) | {"level": fit.level, "interval": run["interval"]}
-        )
+        settings.append(identity(fit, run["kind"], run["seed"]) | {"level": fit.level, "interval": run["interval"]})
         if different := differences(settings[0], settings[-1]):
             raise InputError(f"{names[0]} and {name} cannot be merged: they differ in {different}.")
         if np.any(np.abs(fit.coef - fits[0].coef) > np.maximum(fit.std_error, fits[0].std_error) / 2):

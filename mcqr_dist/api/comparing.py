@@ -7,6 +7,7 @@ import numpy as np
 
 from mcqr_dist.api.fitting import announced, fit_dataset, opened
 from mcqr_dist.errors import InputError
+from mcqr_dist.model.problem import prepare
 from mcqr_dist.options import FitOptions, fit_options, require_between
 from mcqr_dist.progress import Listener, silent
 from mcqr_dist.results.comparison import Comparison
@@ -37,6 +38,8 @@ def compare(
         if towards.shape != (d,) or not 0 < np.linalg.norm(towards) < np.inf:
             raise InputError(f"The direction needs {d} numbers, one for each response and not all zero.")
         fit, problem, _ = fit_dataset(dataset, model)
+        if problem.kept_weight < 1:  # the rivals are as published, on all rows
+            problem = prepare(dataset, model | {"keep_all_rows": True})
         composite, first = coordinatewise_cqr(problem, dataset.report)
         spatial, second = spatial_quantile(problem, spatial_level * towards / np.linalg.norm(towards), dataset.report)
     rivals = {"coordinatewise_cqr": composite, "spatial_quantile": spatial, "least_squares": fit.least_squares[:, 1:]}

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any, Unpack
 
 from mcqr_dist.data.open import open_data
@@ -12,9 +11,7 @@ from mcqr_dist.execution.placement import runner_at
 from mcqr_dist.files import PathLike, checkpoint_folder, guard_output
 from mcqr_dist.inference.sandwich import infer
 from mcqr_dist.model.dataset import Dataset
-from mcqr_dist.model.pilot import scales_of
 from mcqr_dist.model.problem import Problem, prepare
-from mcqr_dist.model.standardisation import spans_two_clusters
 from mcqr_dist.model.terms import own_reference
 from mcqr_dist.options import FitOptions, fit_options, has_own_reference
 from mcqr_dist.progress import Listener, Progress, silent
@@ -73,10 +70,9 @@ def opened(
 def fit_dataset(dataset: Dataset, options: FitOptions) -> tuple[Fit, Problem, Solution]:
     problem = prepare(dataset, options)
     solution = solve(problem, None, dataset.report)
-    if spans_two_clusters(problem.pilot, problem.sample, solution.slopes):
-        first, problem = solution, problem.scaled_by(scales_of(problem.pilot.whitener))
+    if problem.spans_two_clusters(solution.slopes):
+        problem = prepare(dataset, options, correlated=False)
         solution = solve(problem, None, dataset.report)
-        solution = replace(solution, passes=first.passes + solution.passes, history=first.history + solution.history)
     dataset.report(Progress("standard errors"))
     return build_fit(dataset, problem, solution, infer(problem, solution), options), problem, solution
 

@@ -2,15 +2,19 @@
 
 import getpass
 import shlex
+import signal
 import time
 from contextlib import suppress
-
-from dask_jobqueue.pbs import PBSJob
-from dask_jobqueue.slurm import SLURMJob
 
 from mcqr_dist.cluster.launching import SUPERVISOR, Census, output_of
 from mcqr_dist.cluster.records import KEYS, LOGS, ClusterRecord
 from mcqr_dist.errors import ClusterError
+
+_interrupt = signal.getsignal(signal.SIGINT)
+from dask_jobqueue.pbs import PBSJob  # noqa: E402
+from dask_jobqueue.slurm import SLURMJob  # noqa: E402
+
+signal.signal(signal.SIGINT, _interrupt)  # that import makes Ctrl-C exit the caller's process with status 0
 
 _JOBS: dict[str, type[SLURMJob] | type[PBSJob]] = {"slurm": SLURMJob, "pbs": PBSJob}
 _STOP_SECONDS = 10

@@ -55,10 +55,19 @@ def _is_numbered_frame(data: object, model: ModelColumns) -> bool:
     return not (has_text_names or {*model.covariates} <= {*map(str, data.columns)})
 
 
+def _encodes(stored: SavedEncoding | None, wanted: SavedEncoding) -> bool:
+    """Whether a converted store holds a fit's covariates, of which the fit may have dropped some."""
+    return (
+        stored is not None
+        and stored | {"covariates": []} == wanted | {"covariates": []}
+        and all(covariate in stored["covariates"] for covariate in wanted["covariates"])
+    )
+
+
 def _from_matrices(holder: Holder, model: ModelColumns, responses: bool) -> Loads:
     if responses and not holder.has_y:
         raise InputError(f"This needs the responses too, but there is no Y in {holder.name}. Give both X and Y.")
-    if holder.converted and model.encoding and holder.converted.encoding != model.encoding:
+    if holder.converted and model.encoding and not _encodes(holder.converted.encoding, model.encoding):
         raise InputError(
             f"{holder.name} was converted with another formula, other levels or other constants than the fit has. "
             "Give the table itself."

@@ -10,10 +10,10 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.passes import Passes, Query, Search, together
-from mcqr_dist.inference.sandwich import block_inflation
+from mcqr_dist.inference.bread import BreadQuery, gain
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.pilot import Residuals
-from mcqr_dist.model.problem import Problem
+from mcqr_dist.model.problem import Location, Problem
 from mcqr_dist.randomness import mix, uniform
 from mcqr_dist.solvers.continuation import continuation
 from mcqr_dist.solvers.intercept import find_centre
@@ -82,10 +82,10 @@ class _Refit:
     rules: list[StoppingRule]
     starts: list[SmoothedSolution]
     slopes: Floats
-    block_inflation: list[float]
+    gain: Floats
     inflation: float
     centre: Floats
-    softening: float
+    locations: list[Location]
     seed: int
     serial: int | None
 
@@ -100,12 +100,12 @@ class _Refit:
                 for rule, start in zip(self.rules, self.starts, strict=True)
             ]
         )
-        moves = zip(ends, self.starts, self.block_inflation, strict=True)
-        slopes = self.slopes + np.vstack(
-            [(end.solution.slopes - start.solution.slopes) * by for end, start, by in moves]
+        move = np.vstack(
+            [end.solution.slopes - start.solution.slopes for end, start in zip(ends, self.starts, strict=True)]
         )
+        slopes = self.slopes + (self.gain @ move.ravel()).reshape(move.shape)
         n, tol = self.rules[0].n, _TOL * np.sqrt(len(slopes))
-        centre, centred = yield from find_centre(slopes, self.centre, self.softening, n, tol)
+        centre, centred = yield from find_centre(self.locations, slopes, self.centre, n, tol)
         slopes, centre = (at + self.inflation * (to - at) for at, to in ((self.slopes, slopes), (self.centre, centre)))
         return (slopes, centre) if worst(centred, *(end.solution.status for end in ends)) == "converged" else None
 
@@ -126,10 +126,10 @@ def refit_draws(
         [StoppingRule(term, problem.n_effective, _TOL * np.sqrt(term.dim * p), max_passes) for term in problem.terms],
         problem.rows.run(searches),
         solution.slopes,
-        block_inflation(problem, solution),
+        gain(problem, solution, problem.rows.total(BreadQuery.of(problem, solution))),
         inflation,
         solution.centre,
-        problem.softening,
+        problem.locations,
         seed,
         problem.options["serial"],
     )

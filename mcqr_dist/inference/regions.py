@@ -10,7 +10,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.model.pilot import whitened
 from mcqr_dist.transport.exact import match_block
-from mcqr_dist.transport.ranks import Cells, cell_of, fit_cells
+from mcqr_dist.transport.ranks import TransportMap, cell_of, fit_cells
 from mcqr_dist.transport.references import make_reference
 
 _LEVELS = 200
@@ -20,7 +20,7 @@ _ROWS_PER_CELL = 20  # with fewer, a cell fits its own rows too well to be calib
 @dataclass(frozen=True)
 class Region:
     whitener: Floats
-    terms: list[Cells]  # for consecutive runs of the whitened responses
+    terms: list[TransportMap]  # for consecutive runs of the whitened responses
     levels: Floats
     radii: Floats  # the quantiles, at those levels, of the norm of a residual's image
 
@@ -79,7 +79,9 @@ class Region:
     def from_dict(cls, saved: dict[str, Any], d: int) -> "Region":
         """The shapes are checked because compiled code will trust them."""
         try:
-            terms = [Cells(*(np.array(term[name], float) for name in Cells._fields)) for term in saved["terms"]]
+            terms = [
+                TransportMap(*(np.array(term[name], float) for name in TransportMap._fields)) for term in saved["terms"]
+            ]
             whitener, levels, radii = (np.array(saved[name], float) for name in ("whitener", "levels", "radii"))
             for cells in terms:
                 m, k = cells.points.shape

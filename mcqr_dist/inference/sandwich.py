@@ -6,11 +6,10 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
+from mcqr_dist.inference.bread import BreadQuery, bread
 from mcqr_dist.inference.dependence import row_inflation
 from mcqr_dist.inference.scores import Largest, ScoreQuery
 from mcqr_dist.model.problem import Problem
-from mcqr_dist.solvers.intercept import LocationQuery
-from mcqr_dist.solvers.newton import solve_positive
 from mcqr_dist.solvers.solve import Solution
 
 
@@ -28,20 +27,11 @@ class Sandwich(NamedTuple):
 def infer(problem: Problem, solution: Solution) -> Sandwich:
     d, p = solution.slopes.shape
     pulls, curvatures = zip(*(smooth.schur_complement() for smooth in solution.wide), strict=True)
-    prices = [smooth.query(term) for term, smooth in zip(problem.terms, solution.wide, strict=True)]
-    location = LocationQuery(solution.slopes, solution.centre, problem.softening)
-    bandwidth = 0.7 * problem.n_distinct ** (-1 / 3)
-    sums = problem.rows.total(ScoreQuery(prices, list(pulls), location, bandwidth, problem.options["serial"]))
+    sums = problem.rows.total(ScoreQuery(BreadQuery.of(problem, solution), list(pulls), problem.options["serial"]))
     meat, blind, count, leverage = sums.squares if sums.units is None else sums.units.squares()  # type: ignore[misc]
     meat[: d * p, : d * p] += np.kron(np.eye(d), blind)
 
-    # From scores to moves of the slopes, from those and the signs to moves of the centre, then to the data's units.
-    moves = np.zeros((d, 1 + p, d * p + d))
-    for term, curvature, inflation in zip(problem.terms, curvatures, block_inflation(problem, solution), strict=True):
-        inverse = solve_positive(curvature, np.eye(len(curvature))) * inflation
-        moves[term.columns, 1:, term.columns.start * p : term.columns.stop * p] = inverse.reshape(term.dim, p, -1)
-    drag = sums.location_curvature[:, :, 1:].reshape(d, d * p) @ moves[:, 1:].reshape(d * p, -1)
-    moves[:, 0] = solve_positive(sums.location_curvature[:, :, 0], np.eye(d, d * p + d, d * p) - drag)
+    moves = bread(problem, solution, sums.bread)
     moves[:, 1:] = problem.basis.whitener.T @ moves[:, 1:]
     moves[:, 0] -= problem.basis.mean @ moves[:, 1:]
     influence = np.tensordot(problem.pilot.colour(), moves, 1).reshape(d * (1 + p), -1)
@@ -75,19 +65,6 @@ def infer(problem: Problem, solution: Solution) -> Sandwich:
         sums.leverage,
         float(row_inflation(np.array(leverage / count))),
     )
-
-
-def block_inflation(problem: Problem, solution: Solution) -> list[float]:
-    """How much noisier the sum of block losses is than the full-sample loss whose scores are used.
-
-    A block ranks its rows less well, which lowers its loss by the same factor, and dither adds its variance.
-    """
-    if problem.options["method"] != "blocks":
-        return [1.0] * len(problem.terms)
-    return [
-        float(np.clip(smooth.solution.loss / max(exact.loss, 1e-300), 1, 1.25) * np.sqrt(1 + term.step**2 / 12))
-        for term, smooth, exact in zip(problem.terms, solution.wide, solution.terms, strict=True)
-    ]
 
 
 def _shape_noise(problem: Problem, solution: Solution, curvatures: tuple[Floats, ...], row_freedom: float) -> float:

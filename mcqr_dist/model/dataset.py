@@ -18,15 +18,15 @@ from mcqr_dist.execution.passes import Passes
 from mcqr_dist.execution.runner import Runner
 from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.model.dealing import deal
-from mcqr_dist.model.design import Columns, moments
-from mcqr_dist.model.pilot import PilotFit, Residuals
+from mcqr_dist.model.design import moments
+from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.progress import Listener, Progress
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _LOCAL_CELLS = 2**18  # data with this few values is faster to work on here than through tasks
-_EXTRA_COLUMNS = 4  # weights, row numbers and the like, which are kept beside X and Y
+_EXTRA_COLUMNS = 5  # weights, row numbers and the like, which are kept beside X and Y
 
 
 class Dataset:
@@ -53,7 +53,7 @@ class Dataset:
         total = replace(total, n_dropped=total.n_dropped + origin.n_dropped, reasons=total.reasons + origin.reasons)
         if total.n_rows < p + 2:
             raise too_few_rows(total.n_rows, p, total.n_dropped, total.reasons)
-        self.moments = total
+        self.moments, self.digest = total, f"{total.digest:016x}"
 
     def report(self, progress: Progress) -> None:
         self._listener(progress)
@@ -67,16 +67,16 @@ class Dataset:
         """The rows, ready for queries. Their answers are checkpointed under whatever the rows were `made_by`."""
         return Passes(add_all(*rows.collect())) if self.is_small else Passes(rows, self._journal(*made_by))
 
-    def blocks(self, rows: Partitions[Columns], pilot: PilotFit, steps: Floats, seed: int) -> Passes[Residuals]:
-        """The residuals in random order, for the block stage."""
+    def blocks(self, rows: Partitions[Residuals], steps: Floats, *made_by: object) -> Passes[Residuals]:
+        """The residuals in random order, for the block stage, from rows that are keyed by their content."""
         on_disk = self.runner.shares_memory and not self._fits
-        dealt = deal(rows, pilot, steps, len(row_ranges(self.moments.n_rows, self.width)), seed, on_disk)
+        dealt = deal(rows, steps, len(row_ranges(self.moments.n_rows, self.width)), on_disk)
         if on_disk:
             folder = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="mcqr-blocks-")))
             dealt = Partitions.of(self.runner, [(load, ()) for load in dealt.map(partial(_spill, folder)).collect()])
         # A partition that was dealt no rows is None, which passes skip.
         held = cast(Partitions[Residuals], dealt if on_disk else dealt.kept())
-        return Passes(held, self._journal(pilot, steps, seed))
+        return Passes(held, self._journal(steps, *made_by))
 
     def spread(self, rows: T, jobs: Sequence[Callable[[T], R]]) -> Iterator[R]:
         """Run each job on all the rows of a small data set, a few jobs for each worker at a time."""

@@ -6,10 +6,13 @@ from functools import partial
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.data.rows import Rows
 from mcqr_dist.execution.partitions import Partitions
-from mcqr_dist.model.design import Columns
-from mcqr_dist.model.pilot import PilotFit, Residuals, residuals_under
-from mcqr_dist.randomness import mix, uniform
+from mcqr_dist.model.design import Moments
+from mcqr_dist.model.pilot import Residuals
+from mcqr_dist.randomness import mix, rounded, uniform
+
+_KEY_BITS = 18  # coarse enough that a change of units moves a key once in ten million rows
 
 
 @dataclass(frozen=True)
@@ -21,40 +24,42 @@ class _Range:
         return _Range(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
 
 
-def deal(
-    columns: Partitions[Columns], pilot: PilotFit, steps: Floats, count: int, seed: int, on_disk: bool
-) -> Partitions[Residuals | None]:
+def keyed_by_content(rows: Partitions[Rows], moments: Moments, seed: int) -> Partitions[Rows]:
+    """Replace each row's number by a hash of its rounded, unit-free values."""
+    spread = np.sqrt(np.diag(moments.x_scatter) / moments.weight)
+    direction = np.sin(np.arange(1.0, len(spread) + 1)) / np.where(spread > 0, spread, np.inf)
+    return rows.map(partial(_keyed, rows.total(_range), moments.x_mean, direction, seed))
+
+
+def deal(keyed: Partitions[Residuals], steps: Floats, count: int, on_disk: bool) -> Partitions[Residuals | None]:
     """Shuffle the rows into `count` partitions in random order. Column a of `steps` dithers response a.
 
     A block ignores its own mean, so blocks cut from a sorted file would lose every effect that varies between
     them. The first shuffle brings copies of a row together, to be numbered; the second spreads them out.
     """
-    span = columns.total(_range)
-    together = columns.map(partial(_key_by_content, span, seed)).shuffled(partial(_cut, count), count, on_disk)
+    together = keyed.map(Residuals.with_weight).shuffled(partial(_cut, count), count, on_disk)
     apart = together.map(_number_copies).shuffled(partial(_cut, count), count, on_disk)
-    return apart.map(partial(_finish, pilot, steps))
+    return apart.map(partial(_finish, steps))
 
 
-def _range(rows: Columns) -> _Range:
-    return _Range(rows.y.min(axis=1, initial=np.inf), rows.y.max(axis=1, initial=-np.inf))
+def _range(rows: Rows) -> _Range:
+    return _Range(rows.y.min(axis=0, initial=np.inf), rows.y.max(axis=0, initial=-np.inf))
 
 
-def _key_by_content(span: _Range, seed: int, rows: Columns) -> Columns:
-    """Replace each row's number by a hash of its rounded, unit-free values."""
-    width = np.where(span.high > span.low, span.high / 2 - span.low / 2, 1.0)
-    y = (rows.y / 2 - span.low[:, None] / 2) / width[:, None]
-    rounded = (np.floor(marks * 2**18 + 0.37).astype(np.int64) for marks in (rows.marks(), *y))
-    return replace(rows, index=mix(np.full(len(rows), seed), *rounded))
+def _keyed(span: _Range, mean: Floats, direction: Floats, seed: int, rows: Rows) -> Rows:
+    y = (rows.y / 2 - span.low / 2) / np.where(span.high > span.low, span.high / 2 - span.low / 2, 1.0)
+    keys = (rounded(values, _KEY_BITS) for values in ((rows.x - mean) @ direction, *y.T))
+    return replace(rows, index=mix(np.full(len(y), seed), *keys))
 
 
-def _number_copies(rows: Columns | None) -> Columns | None:
+def _number_copies(rows: Residuals | None) -> Residuals | None:
     if rows is None:
         return None
     rows = rows[np.lexsort((rows.marks(), rows.weights, *rows.y, rows.index))]
     return replace(rows, index=mix(rows.index, np.arange(len(rows)) - np.searchsorted(rows.index, rows.index)))
 
 
-def _cut(count: int, rows: Columns | None) -> list[tuple[int, Columns]]:
+def _cut(count: int, rows: Residuals | None) -> list[tuple[int, Residuals]]:
     if rows is None:
         return []
     targets: Integers = (rows.index % np.uint64(count)).astype(np.int64)
@@ -63,9 +68,9 @@ def _cut(count: int, rows: Columns | None) -> list[tuple[int, Columns]]:
     return [(target, rows[run]) for target, run in enumerate(runs) if len(run)]
 
 
-def _finish(pilot: PilotFit, steps: Floats, rows: Columns | None) -> Residuals | None:
+def _finish(steps: Floats, rows: Residuals | None) -> Residuals | None:
     if rows is None:
         return None
-    residuals = residuals_under(pilot, rows[np.argsort(rows.index)])
+    residuals = rows[np.argsort(rows.index)]
     dither = steps @ np.array([uniform(residuals.index, a) - 0.5 for a in range(len(steps))])
     return replace(residuals, y=residuals.y + dither)

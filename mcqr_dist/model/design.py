@@ -1,11 +1,11 @@
-"""Centring and whitening the covariates, and drawing samples that keep rare rows."""
+"""The covariates: their moments, the layout of rows for the passes, and samples that keep rare rows."""
 
 from collections import Counter
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
+from scipy.linalg import cholesky, lapack, solve_triangular
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
@@ -13,6 +13,11 @@ from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.kernels import kernel
 from mcqr_dist.products import gram, inner
 from mcqr_dist.randomness import mix, uniform
+
+_RIDGE = 1e-11  # on a unit diagonal: enough to factor a singular matrix of 1,000 columns
+_SINGULAR = 1e-14  # the share of a column's variance that is rounding error
+_SKETCH = 16  # random directions, which give a leverage to within a third
+_RUN_CELLS = 2**16  # stay in cache
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Moments:
     x_mean: Floats
     x_scatter: Floats
     y_mean: Floats
+    cross: Floats  # (d, p): the scatter of y with x
     digest: int  # of every used value and its row number, whatever the chunking
 
     def __add__(self, other: "Moments") -> "Moments":
@@ -35,6 +41,7 @@ class Moments:
         gap = other.x_mean - self.x_mean
         with np.errstate(over="ignore", invalid="ignore"):
             scatter = self.x_scatter + other.x_scatter + np.outer(gap * (self.weight * share), gap)
+            cross = self.cross + other.cross + np.outer((other.y_mean - self.y_mean) * (self.weight * share), gap)
         return Moments(
             self.n_rows + other.n_rows,
             self.n_dropped + other.n_dropped,
@@ -44,14 +51,54 @@ class Moments:
             self.x_mean + share * gap,
             scatter,
             (1 - share) * self.y_mean + share * other.y_mean,
+            cross,
             (self.digest + other.digest) % 2**64,
         )
+
+    def least_squares(self, columns: list[int]) -> Floats:
+        """The intercepts and then the slopes (d, 1 + p) on these covariates."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            slopes = self.cross[:, columns] @ invert_gram(self.x_scatter[np.ix_(columns, columns)])
+            return np.column_stack([self.y_mean - slopes @ self.x_mean[columns], slopes])
+
+    def sketch(self, names: list[str]) -> Floats:
+        """A matrix A such that ‖A·(x - mean)‖² is about the squared Mahalanobis distance, whatever the rank."""
+        p, spread = len(names), np.sqrt(np.diag(self.x_scatter) / self.weight)
+        if huge := [name for name, ok in zip(names, np.isfinite(spread), strict=True) if not ok]:
+            raise InputError(f"The values of {', '.join(huge)} are too large to square. Rescale, or blank them out.")
+        whitener = _ridged_whitener(self.x_scatter / self.weight)
+        if p <= _SKETCH:
+            return whitener
+        return np.random.default_rng(p).standard_normal((_SKETCH, p)) @ whitener / np.sqrt(_SKETCH)
+
+
+def _ridged_whitener(matrix: Floats) -> Floats:
+    units = np.sqrt(np.diag(matrix))
+    units[units == 0] = 1
+    factor = cholesky(matrix / units / units[:, None] + _RIDGE * np.eye(len(units)), lower=True, check_finite=False)
+    return lapack.dtrtri(factor, lower=True)[0] / units
+
+
+def invert_gram(matrix: Floats) -> Floats:
+    """The inverse of a positive semidefinite matrix whose columns may have any units, with a ridge for rounding."""
+    whitener = _ridged_whitener(matrix)
+    return whitener.T @ whitener
+
+
+def design_gram(z: Floats, weights: Floats) -> Floats:
+    """The weighted sum of (1, z)·(1, z)ᵀ, for z (p, n)."""
+    design = np.empty((1 + len(z), len(weights)))
+    np.sqrt(weights, out=design[0])
+    np.multiply(z, design[0], out=design[1:])
+    return gram(design)
 
 
 def moments(rows: Rows) -> Moments:
     (n, p), d = rows.x.shape, rows.y.shape[1]
     if n == 0:
-        return Moments(0, rows.n_dropped, rows.reasons, 0.0, 0.0, np.zeros(p), np.zeros((p, p)), np.zeros(d), 0)
+        return Moments(
+            0, rows.n_dropped, rows.reasons, 0.0, 0.0, np.zeros(p), np.zeros((p, p)), np.zeros(d), np.zeros((d, p)), 0
+        )
     weights = np.ones(n) if rows.weights is None else rows.weights
     weight = float(weights.sum())
     shares = weights / weight
@@ -60,6 +107,9 @@ def moments(rows: Rows) -> Moments:
         x = centred(rows.x, rows.x[0])
         mean = inner(x, shares[None])[:, 0]
         x -= mean[:, None]
+        y_mean = shares @ rows.y
+        y = centred(rows.y, y_mean)
+        cross = inner(y if rows.weights is None else y * weights, x)
         if rows.weights is not None:
             x *= np.sqrt(weights)
         scatter = gram(x)
@@ -67,7 +117,7 @@ def moments(rows: Rows) -> Moments:
     state = mix(rows.index, *(extra.view(np.uint64) for extra in (rows.weights, rows.groups) if extra is not None))
     for values in (rows.x, rows.y):
         _absorb(state, np.ascontiguousarray(values).view(np.uint64))
-    means = (rows.x[0] + mean, scatter, shares @ rows.y)
+    means = (rows.x[0] + mean, scatter, y_mean, cross)
     return Moments(n, rows.n_dropped, rows.reasons, weight, squares, *means, int(state.sum()))
 
 
@@ -81,7 +131,7 @@ def centred(x: Floats, centre: Floats) -> Floats:
 
 def _runs(n: int, p: int) -> list[slice]:
     """Runs of rows that stay in cache."""
-    size = max(256, 2**16 // p)
+    size = max(256, _RUN_CELLS // p)
     return [slice(start, start + size) for start in range(0, n, size)]
 
 
@@ -100,7 +150,17 @@ class Basis(NamedTuple):
 
     mean: Floats
     whitener: Floats
-    weight: float  # of all rows together
+    weight: float  # of all kept rows together
+
+    @classmethod
+    def of(cls, design: Floats, origin: Floats, weight: float) -> "Basis":
+        """From the Gram matrix of (1, x - origin), under weights that were divided by `weight`."""
+        units = np.sqrt(np.diag(design))
+        factor, failed = lapack.dpotrf(design / np.maximum(np.outer(units, units), 1e-300), lower=True)
+        if failed or np.diag(factor).min() ** 2 < _SINGULAR:
+            raise RankError("The covariates are too nearly collinear to be told apart. Leave some of them out.")
+        whitener = solve_triangular(factor[1:, 1:], np.diag(units[0] / units[1:]), lower=True)
+        return cls(origin + design[0, 1:] / design[0, 0], whitener, weight * design[0, 0])
 
 
 @dataclass(frozen=True)
@@ -113,20 +173,25 @@ class Columns:
     squares: Floats  # ‖z‖²
     index: Integers
     groups: Integers | None
+    kept: Floats | None = field(default=None, kw_only=True)  # the share of its weight that screening left each row
+    fading: Floats | None = field(default=None, kw_only=True)  # the derivative of log(kept) in log ‖residual‖
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, rows: Any) -> Self:
+    def __getitem__(self, rows: slice | np.ndarray) -> Self:
         return replace(self, **{name: values[..., rows] for name, values in self.arrays().items()})
 
     def __add__(self, other: Self) -> Self:
         theirs = other.arrays()
         return replace(self, **{name: np.concatenate([a, theirs[name]], -1) for name, a in self.arrays().items()})
 
-    def whole(self) -> Self:
-        """The query that gathers all rows."""
-        return self
+    def where(self, chosen: np.ndarray) -> Self:
+        """As indexing by a mask, but each line of the result is contiguous."""
+        return replace(self, **{name: values.compress(chosen, axis=-1) for name, values in self.arrays().items()})
+
+    def with_weight(self) -> Self:
+        return self if self.weights.all() else self.where(self.weights > 0)
 
     def arrays(self) -> dict[str, Any]:
         return {item.name: values for item in fields(self) if (values := getattr(self, item.name)) is not None}
@@ -155,43 +220,21 @@ class Columns:
         return self if len(self) <= 2 * size else self.sample(size, seed).normalised()
 
 
-def whiten(basis: Basis, rows: Rows) -> Columns:
-    z, squares = np.empty(rows.x.shape[::-1]), np.empty(len(rows.x))
+def as_columns(origin: Floats, weight: float, rows: Rows) -> Columns:
+    """The rows with z = x - origin, and their weights divided by `weight`. `squares` is left at zero."""
+    n = len(rows.index)
+    weights = np.full(n, 1 / weight) if rows.weights is None else rows.weights / weight
+    y = np.ascontiguousarray(rows.y.T)
+    return Columns(centred(rows.x, origin), y, weights, np.broadcast_to(0.0, n), rows.index, rows.groups)
+
+
+def draw_sample(moments: Moments, sketch: Floats, size: int | None, seed: int, rows: Rows) -> Columns:
+    """The rows' part of a sample of `size`, or all of them, with z = x and `squares` as if z were whitened."""
+    n = len(rows.index)
+    weights = np.full(n, 1 / moments.weight) if rows.weights is None else rows.weights / moments.weight
+    squares = np.empty(n)
     for run in _runs(*rows.x.shape):
-        part = np.matmul(basis.whitener, centred(rows.x[run], basis.mean), out=z[:, run])
-        np.einsum("ij,ij->j", part, part, out=squares[run])
-    weights = np.full(len(rows.index), 1 / basis.weight) if rows.weights is None else rows.weights / basis.weight
-    return Columns(z, np.ascontiguousarray(rows.y.T), weights, squares, rows.index, rows.groups)
-
-
-def least_squares(y_mean: Floats, rows: Columns) -> Floats:
-    """The rows' part of the least-squares slopes on z (d, p)."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        return inner((rows.y - y_mean[:, None]) * rows.weights, rows.z)
-
-
-_COLLINEAR = 1e-12  # the share of a covariate's variance that the earlier ones must leave unexplained
-
-
-def make_basis(moments: Moments, covariates: list[str]) -> Basis:
-    p = len(covariates)
-    spread = np.sqrt(np.diag(moments.x_scatter) / moments.weight)
-    if huge := [name for name, ok in zip(covariates, np.isfinite(spread), strict=True) if not ok]:
-        raise InputError(f"The values of {', '.join(huge)} are too large to square. Rescale, or look for a sentinel.")
-    flat = spread <= 4 * np.finfo(float).eps * np.abs(moments.x_mean)
-    if constant := [name for name, is_flat in zip(covariates, flat, strict=True) if is_flat]:
-        raise RankError(
-            f"Constant covariates: {', '.join(constant)}. The intercept is always fitted, so leave them out."
-        )
-    correlation = moments.x_scatter / moments.weight / np.outer(spread, spread)
-    factor, failed = lapack.dpotrf(correlation, lower=True)
-    weak = np.flatnonzero(np.diag(factor)[: failed - 1 if failed else p] ** 2 < _COLLINEAR)
-    if failed or len(weak):
-        last = weak[0] if len(weak) else failed - 1
-        mixture = np.abs(np.linalg.solve(correlation[:last, :last], correlation[:last, last]))
-        others = ", ".join(covariates[j] for j in np.flatnonzero(mixture > 1e-5 * mixture.max()))
-        raise RankError(
-            f"Collinear covariates: {covariates[last]} is a linear function of {others} and the intercept. "
-            "Leave one of them out."
-        )
-    return Basis(moments.x_mean, solve_triangular(factor, np.diag(1 / spread), lower=True), moments.weight)
+        white = sketch @ centred(rows.x[run], moments.x_mean)
+        np.einsum("ij,ij->j", white, white, out=squares[run])
+    columns = Columns(rows.x.T, rows.y.T, weights, squares, rows.index, rows.groups)
+    return columns if size is None else columns.sample(size, seed)

@@ -2,28 +2,46 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from mcqr_dist.arrays import Floats, Integers
-from mcqr_dist.errors import InputError
+from mcqr_dist.data.rows import Rows
+from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.execution.passes import Passes
 from mcqr_dist.model.dataset import Dataset
-from mcqr_dist.model.design import Basis, Columns, Moments, least_squares, make_basis, whiten
-from mcqr_dist.model.pilot import PilotFit, Residuals, rescaled, residuals_under
-from mcqr_dist.model.smoothing import smooths_rounding
+from mcqr_dist.model.dealing import keyed_by_content
+from mcqr_dist.model.design import Basis, Columns, Moments, as_columns, draw_sample
+from mcqr_dist.model.pilot import PilotFit, Residuals, residuals_under, scales_of, turned
+from mcqr_dist.model.redundancy import Covariates, independent_covariates
+from mcqr_dist.model.resolution import Marginals
+from mcqr_dist.model.screening import SET_ASIDE, Screen
+from mcqr_dist.model.smoothing import smooths_rounding, softening
 from mcqr_dist.model.standardisation import Standardisation, pilot_rows, standardise
-from mcqr_dist.model.terms import Term, make_terms
+from mcqr_dist.model.terms import LINEAR_STEP, Term, make_terms, splits_coarse_responses
 from mcqr_dist.options import MAX_BLOCK_CELLS, ModelOptions, completed
 from mcqr_dist.progress import Progress
-from mcqr_dist.randomness import mix
+from mcqr_dist.randomness import mix, rounded
 
-_SAMPLE_ROWS = 40_000  # the driver holds a subsample of up to this many rows, or as many as the pilot needs
+_SAMPLE_ROWS = 40_000  # the driver holds an eighth of the rows up to this many, or as many as the pilot needs
 # Up to this many rows times reference points, and coefficients in a term, exact matching is the faster way to finish.
 _SMALL_CELLS, _FEW_COEFFICIENTS = 2**14, 32
 _TIGHT = 0.005  # with a smaller tol, any data that fits in one block is finished by exact matching
-_SOFTENING = 1e-3  # whitened; gives the median of one response a second derivative
+_NO_WEIGHT = 1e-3  # a row that keeps less has none
 _SKETCH = 4096
+# Two clusters: a scatter this elongated, whose long axis reaches both within this whitened distance, with this share of
+# the rows in the middle half between them. Gaussian noise has 0.4 there.
+_ELONGATED, _SPANNED, _HOLLOW, _ROWS_TO_SEE_A_GAP = 3, 6, 0.08, 50
+
+
+class Location(NamedTuple):
+    """Whitened responses whose intercept is one spatial median, and how far its tip is rounded."""
+
+    columns: slice
+    softening: float
 
 
 @dataclass(frozen=True)
@@ -31,25 +49,26 @@ class Problem:
     """Minimise the sum of the terms' losses over `rows`, whose responses are the pilot's whitened residuals."""
 
     options: ModelOptions
-    moments: Moments
-    basis: Basis
+    moments: Moments  # of all rows and covariates, as they were read
+    covariates: Covariates  # those that stay in the model
     standardisation: Standardisation
+    screen: Screen | None  # for covariates as they were read
+    basis: Basis
+    pilot: PilotFit  # on z. Its whitener puts the coarse responses last.
     terms: list[Term]
-    rows: Passes[Residuals]
-    sample: Residuals  # held here; all the rows if they are few
+    locations: list[Location]
+    rows: Passes[Residuals]  # under their screened weights, which may be zero
+    sample: Residuals  # of those with weight, held here; all of them if they are few
+    unscreened: Residuals  # a sample of all the rows, under their own weights
     blocks: Passes[Residuals] | None  # the rows in the order to cut blocks from, if exact matching finishes the fit
+    n_set_aside: int
+    kept_weight: float  # as a share
     n_effective: float  # the number of equally weighted rows that would be as informative
     n_distinct: float  # the same, counting copies of a row within a group once
-    least_squares: Floats  # (d, 1 + p), in the data's units
 
-    @property
-    def pilot(self) -> PilotFit:
-        return self.standardisation.pilot
-
-    @property
-    def softening(self) -> float:
-        """How far the tip of the intercept's loss is rounded."""
-        return float(np.hypot(_SOFTENING, max(term.step for term in self.terms) / 2))
+    def is_exact(self, term: Term) -> bool:
+        """Whether exact blocks finish this term."""
+        return self.blocks is not None and term.step <= LINEAR_STEP
 
     def in_data_units(self, slopes: Floats, centre: Floats) -> Floats:
         """The intercepts and then the coefficients (d, 1 + p), for a whitened move away from the pilot."""
@@ -57,66 +76,152 @@ class Problem:
         coef = (self.pilot.slopes + colour @ slopes) @ self.basis.whitener
         return np.column_stack([self.pilot.centre + colour @ centre - coef @ self.basis.mean, coef])
 
-    def scaled_by(self, scales: Floats) -> "Problem":
-        """The same problem with each response only divided by its scale."""
-        pilot, move = rescaled(self.pilot, scales)
-        standardisation = self.standardisation._replace(pilot=pilot)
+    def spans_two_clusters(self, slopes: Floats) -> bool:
+        """Whether the pilot took the gap between two clusters for correlation, going by the residuals under `slopes`.
+
+        It breaks down with about two fifths of the rows far away, and nothing is then set aside. Whitening flattens
+        both clusters along the gap, so that their ranks say little about that direction.
+        """
+        sample, whitener = self.sample, self.pilot.whitener
+        _, lengths, axes = np.linalg.svd(self.pilot.colour() / scales_of(whitener)[:, None])
+        if lengths[0] < _ELONGATED * lengths[-1] or len(sample) < _ROWS_TO_SEE_A_GAP:
+            return False
+        along = axes[0] @ sample.y - axes[0] @ slopes @ sample.z
+        low, high = np.quantile(along, [0.15, 0.85], weights=sample.weights, method="inverted_cdf")
+        middle = sample.weights @ (np.abs(along - (low + high) / 2) < (high - low) / 4)
+        return bool(high - low < _SPANNED and middle < _HOLLOW)
+
+    def scaled_by(self, scales: Floats, terms: list[Term]) -> "Problem":
+        """The same rows under other terms, with each response only divided by its scale."""
+        move = partial(turned, self.pilot.colour() / scales[:, None])
         return replace(
             self,
-            standardisation=standardisation,
-            terms=make_terms(self.options, standardisation.steps, standardisation.separate),
+            pilot=self.pilot._replace(whitener=np.diag(1 / scales)),
+            terms=terms,
+            locations=[Location(slice(0, len(scales)), softening(0.0))],
             rows=self.rows.map(move),
             sample=move(self.sample),
-            blocks=self.blocks and self.blocks.map(move),
+            unscreened=move(self.unscreened),
+            blocks=None,
         )
 
 
-def prepare(dataset: Dataset, given: ModelOptions) -> Problem:
-    """Whiten the covariates, standardise the responses, and choose the terms of the loss."""
+def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True) -> Problem:
+    """Drop redundant covariates, find the pilot and the row weights, whiten, and choose the terms of the loss.
+
+    Without `correlated`, each response is only divided by its scale.
+    """
     options, moments = completed(ModelOptions, given), dataset.moments
     n_rows, n, seed = moments.n_rows, moments.weight**2 / moments.squared_weight, options["seed"]
     if (serial := options["serial"]) is not None and serial > n_rows / 2:
         raise InputError(f"serial is {serial:,}, but standard errors need it to be under half the {n_rows:,} rows.")
-    basis = make_basis(moments, dataset.source.covariates)
-    p = len(basis.mean)
 
     dataset.report(Progress("standardising"))
-    whitened = dataset.kept(dataset.rows.map(partial(whiten, basis)))
-    columns = dataset.passes(whitened)
-    size = max(min(n_rows // 8, _SAMPLE_ROWS), *pilot_rows(n_rows, p, dataset.width))
-    size = size if n_rows > 2 * size else 0
-    drawn, linear, distinct = columns.total(partial(_survey, size, seed, moments.y_mean))
-    sample = drawn.normalised()
-    standardisation = standardise(sample, columns, n_rows, n, options)
-    pilot, terms = standardisation.pilot, make_terms(options, standardisation.steps, standardisation.separate)
+    sizes = pilot_rows(n_rows, len(moments.x_mean), dataset.width)
+    size = max(min(n_rows // 8, _SAMPLE_ROWS), *sizes)
+    draw = partial(draw_sample, moments, moments.sketch(dataset.source.covariates), size if n_rows > 2 * size else None)
+    drawn = dataset.rows.total(partial(draw, seed)).normalised()
+    first = drawn.thinned(sizes[0], seed)
+    marginals = Marginals.of(first.z, first.weights)
+    covariates = independent_covariates(first, marginals, dataset.source)
+    if n < len(covariates.columns) + 2 - 1e-6:
+        raise RankError(
+            f"The weights are so uneven that the {n_rows:,} rows count as {n:.1f}, but {len(covariates.columns):,} "
+            f"covariates and an intercept need at least {len(covariates.columns) + 2:,}. Trim the largest weights."
+        )
+    origin, source = marginals.median[covariates.columns], dataset.rows.map(covariates.select)
+    drawn, first = (replace(part, z=part.z[covariates.columns] - origin[:, None]) for part in (drawn, first))
+    marginals = marginals.about(covariates.columns, origin)
+    everything = (
+        None if len(first) == n_rows else dataset.passes(source.map(partial(as_columns, origin, moments.weight)))
+    )
+    samples, whiten = (first, drawn.thinned(sizes[1], seed)), options["standardize"]
+    screened = whiten and not options["keep_all_rows"]
+    found = standardise(samples, marginals, everything, n, whiten=whiten and correlated, screened=screened)
+    basis = Basis.of(found.gram, origin, moments.weight)
 
-    blocks = None
+    shift = basis.mean - origin
+    pilot, steps, n_fine = _arranged(found, basis, shift, options)
+    terms, screen = make_terms(options, steps, n_fine), found.screen and found.screen.about(shift)
+    weighed, blocks = partial(_weighed, basis, screen, pilot), None
     if options["method"] == "blocks":
         _require_block_size(min(options["block_size"], n_rows), terms)
-        blocks = dataset.blocks(whitened, pilot, standardisation.steps * options["standardize"], seed)
-    rows = dataset.passes(dataset.kept(whitened.map(partial(residuals_under, pilot))), pilot)
-    if blocks is None and _is_small(n_rows, p, terms, options):
-        blocks = Passes(rows.total(Residuals.whole))
-    linear = linear @ basis.whitener
+        keyed = keyed_by_content(dataset.rows, moments, seed).map(covariates.select)
+        blocks = dataset.blocks(keyed.map(weighed), steps * whiten, seed, pilot, screen)
+    rows = dataset.passes(dataset.kept(source.map(weighed)), pilot, screen)
+    if blocks is None and _is_small(n_rows, len(origin), terms, options):
+        blocks = Passes(rows.total(Residuals.with_weight))
+    census = rows.total(_census) if screen or dataset.source.origin.groups else _Census(n_rows, 1.0, 1 / n, None)
+    n = min(n, census.weight**2 / census.squared_weight)
+    drawn = replace(drawn, z=drawn.z - shift[:, None])
+    edges = [0] * bool(n_fine) + [*range(n_fine, len(steps) + 1)]
     return Problem(
         options=options,
         moments=moments,
+        covariates=covariates,
+        standardisation=found,
+        screen=found.screen and found.screen.about(-origin),
         basis=basis,
-        standardisation=standardisation,
+        pilot=pilot,
         terms=terms,
+        locations=[
+            Location(slice(start, stop), softening(max(t.step for t in terms if start <= t.columns.start < stop)))
+            for start, stop in pairwise(edges)
+        ],
         rows=rows,
-        sample=residuals_under(pilot, sample),
+        sample=_screened(basis, screen, pilot, drawn).with_weight().normalised(),
+        unscreened=_screened(basis, None, pilot, drawn),
         blocks=blocks,
+        n_set_aside=n_rows - census.n_kept,
+        kept_weight=min(census.weight * basis.weight / moments.weight, 1.0),
         n_effective=n,
-        n_distinct=n if distinct is None else min(n, distinct.count()),
-        least_squares=np.column_stack([moments.y_mean - linear @ moments.x_mean, linear]),
+        n_distinct=n if census.distinct is None else min(n, census.distinct.count()),
     )
 
 
-def _survey(size: int, seed: int, y_mean: Floats, rows: Columns) -> tuple[Columns, Floats, "_Distinct | None"]:
-    """The rows' part of a sample of `size` (0 for all), of least squares, and of the count of distinct rows."""
+def _arranged(
+    found: Standardisation, basis: Basis, shift: Floats, options: ModelOptions
+) -> tuple[PilotFit, Floats, int]:
+    """The pilot on z, each response's whitened resolution, and how many whitened responses come before the coarse."""
+    (centre, slopes, whitener), widths = found.pilot, found.widths
+    n_fine = len(centre)
+    if not options["standardize"]:
+        whitener, widths = np.eye(n_fine) / np.linalg.norm(found.pilot.colour(), 2), found.resolution.rounding_error
+    elif splits_coarse_responses(options):
+        whitener, n_fine = whitener[np.argsort(found.coarse, kind="stable")], int(np.sum(~found.coarse))
+    on_z = solve_triangular(basis.whitener, slopes.T, lower=True, trans="T").T
+    return PilotFit(centre + slopes @ shift, on_z, whitener), whitener * widths, n_fine
+
+
+def _weighed(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Rows) -> Residuals:
+    return _screened(basis, screen, pilot, as_columns(basis.mean, basis.weight, rows))
+
+
+def _screened(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Columns) -> Residuals:
+    """Weigh centred rows and whiten them. A row without weight moves to the origin, where it costs no digits."""
+    z = basis.whitener @ rows.z
+    if screen is None:
+        return residuals_under(pilot, replace(rows, z=z, squares=np.einsum("ij,ij->j", z, z)))
+    kept, fading = screen.judge(rows.z, rows.y)[:2]
+    gone, y = np.flatnonzero(kept < _NO_WEIGHT), rows.y.copy()
+    kept[gone], fading[gone], z[:, gone], y[:, gone] = 0, 0, 0, pilot.centre[:, None]
+    fading = (fading / np.maximum(kept, _NO_WEIGHT)).astype(np.float32)
+    squares, weights = np.einsum("ij,ij->j", z, z), rows.weights * kept
+    columns = Columns(z, y, weights, squares, rows.index, rows.groups, kept=kept.astype(np.float32), fading=fading)
+    return residuals_under(pilot, columns)
+
+
+class _Census(NamedTuple):
+    n_kept: int
+    weight: float
+    squared_weight: float
+    distinct: "_Distinct | None"
+
+
+def _census(rows: Residuals) -> _Census:
+    n_kept = len(rows) if rows.kept is None else int(np.count_nonzero(rows.kept >= SET_ASIDE))
     distinct = None if rows.groups is None else _Distinct.of(rows, rows.groups)
-    return rows.sample(size, seed) if size else rows, least_squares(y_mean, rows), distinct
+    return _Census(n_kept, float(rows.weights.sum()), float(rows.weights @ rows.weights), distinct)
 
 
 @dataclass(frozen=True)
@@ -127,8 +232,8 @@ class _Distinct:
 
     @classmethod
     def of(cls, rows: Columns, groups: Integers) -> "_Distinct":
-        marks = np.floor(rows.marks() * 2**24 + 0.37).astype(np.int64)
-        return cls(np.unique(mix(marks, *rows.y.view(np.uint64), groups))[:_SKETCH])
+        marks = (rounded(values, 24) for values in (rows.marks(), *rows.y))
+        return cls(np.unique(mix(groups, *marks))[:_SKETCH])
 
     def __add__(self, other: "_Distinct") -> "_Distinct":
         return _Distinct(np.union1d(self.smallest, other.smallest)[:_SKETCH])

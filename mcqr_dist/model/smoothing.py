@@ -16,13 +16,18 @@ _FINAL_BAND, _FINAL_BAND_ABOVE_TWO = 2.5, 4.0
 _CURVATURES = (0.5, 100)  # Cauchy and Pareto noise lie within these
 _LEVERAGE_BAND = 3.0  # the whole range of a residual, for a row that decides a coefficient by itself
 _DEFAULT_TOL = 0.02
+# Ties spread a row over the reference points within step·(0.8 + 1.5·step) of it: about a step on a fine grid, and so
+# far on a coarse one that the score is linear over the bulk. Set on the ties of benchmarks/gross_errors.py.
+_REACH, _REACH_GROWTH = 0.8, 1.5
+_MOST_REACH, _MOST_JOINT_REACH = 6.0, 2.0  # in a joint term, the finer responses must stay resistant
+_LEAST_SOFTENING = 1e-3  # whitened; gives the median of one response a second derivative
 
 
 class Smoothing(NamedTuple):
     """How close another point's score must come for a row to share its mass."""
 
     width: float  # for a typical row; it grows with the row's pilot residual, or heavy tails starve the outer cells
-    floor: float = 0.0  # for every row, to smooth over rounded responses
+    floor: float = 0.0  # for every row, to smooth over ties
     rare: float = 0.0  # times the leverage of a row far out in x, whose kinks no other row fills in
 
     def is_close_to(self, narrower: "Smoothing") -> bool:
@@ -46,16 +51,22 @@ def for_estimate(term: Term, n: float, curvature: float, tol: float) -> Smoothin
     return Smoothing(max(width, min(_floor(term), 1.0) / 10), _floor(term), rare)
 
 
+def softening(step: float) -> float:
+    """How far the tip of the intercept's loss is rounded. For two values it is so far that the median is a mean."""
+    return float(np.linalg.norm([_LEAST_SOFTENING, step / 2, 12 * step**4]))
+
+
 def smooths_rounding(term: Term, tol: float) -> bool:
     return _floor(term) > tol**2
 
 
 def _floor(term: Term) -> float:
-    """Ranks of rounded responses pin the slopes to the rounding grid unless a row's share spreads over a step.
+    """Ranks of tied responses pin the slopes to the rounding grid unless a row's share spreads over a step.
 
     A fine grid does little harm, so it is spread less and the fit stays closer to the unsmoothed one.
     """
-    k, reach = term.dim, min(2.0, term.step * (0.8 + 0.7 * min(term.step, 1.0)))
+    k = term.dim
+    reach = min(term.step * (_REACH + _REACH_GROWTH * term.step), _MOST_REACH if k == 1 else _MOST_JOINT_REACH)
     # Shares fall off as a paraboloid over the points within `reach`, and this band makes them add up to 1.
     points_within = term.size * (reach / 2) ** k / gamma(k / 2 + 1)
     return max(0.2 * term.step**2, points_within * reach**2 / (k + 2))

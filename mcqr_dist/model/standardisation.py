@@ -1,4 +1,9 @@
-"""Giving the residuals what ranks need: a centre, a scale in every direction, and a measure of their rounding."""
+"""Finding the pilot: a resistant fit, a scale in every direction, and the screen that sets gross errors aside.
+
+They are the fixed point of equations that are sums over the rows. It is found on a sample, and then corrected to that
+of all the rows, which their order cannot move. Covariates are centred here but not whitened, since gross errors would
+bend the whitening.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,205 +12,286 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.execution.passes import Passes
-from mcqr_dist.model.design import Columns
-from mcqr_dist.model.pilot import PilotFit, PilotSums, Residuals, pilot_sums, residuals_under, scales_of
+from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.execution.passes import Passes, slabs
+from mcqr_dist.kernels import kernel
+from mcqr_dist.model.design import Columns, design_gram, invert_gram
+from mcqr_dist.model.pilot import PilotFit, scales_of
+from mcqr_dist.model.resolution import Marginals, Resolution
+from mcqr_dist.model.screening import Screen, ScreenSums, Verdict, newton_steps
 from mcqr_dist.model.terms import COARSE_STEP
-from mcqr_dist.options import ModelOptions
+from mcqr_dist.products import gram, inner
 
-_LEVEL = 0.6  # puts the median norm near √d, and holds while fewer than this share of the rows are far
-_MAX_STEPS = 150
-_MAX_CORRECTIONS = 6
+# The scale is an M-estimate: s/(s + knee) averages `level`, for s = ‖r‖²/d. These put the median norm near √d, and
+# hold while fewer than `level` of the rows are far.
+_LEVEL, _KNEE = 0.6, 0.65
+_MOST_ATOM = 0.25  # a point mass counts for no more in the scale, which would collapse at 1 - `level`
+_FAR = 3.0  # rows much beyond this ‖r‖²/d drop out of the shape, or a cluster of outliers would flatten it
+_SOFTENING = 0.02  # rounds the tip of the spatial median's cone, so that the pilot cannot cling to single rows
+_ROWS_FOR_SHAPE = 5  # for each parameter of a response; with fewer, the responses are only scaled
+_ROWS_FOR_SCREEN = 1.5  # for each coefficient of a response, beyond the first ten
 
-
-class Resolution(NamedTuple):
-    """What each response's own values say about its scale."""
-
-    median: Floats
-    spread: Floats  # the median distance from the median, among the rows that differ from it
-    step: Floats  # the spacing of a rounded response, or 0
-    atom: Floats  # the share of the rows that hold the most common value
-
-    @property
-    def least_scale(self) -> Floats:
-        """Below this, a residual scale would reflect ties or rounding error and not noise."""
-        return np.hypot(self.tiny_scale, self.step / np.sqrt(12))
-
-    @property
-    def tiny_scale(self) -> Floats:
-        """The scale given to a response whose residuals are mostly zero."""
-        return np.where(self.atom > 0.25, 1e-3, 1e-9) * self.spread + 1e-13 * np.abs(self.median)
+# These set how fast the fixed point is reached, and how closely.
+_RELAXATION = 1.3  # reweighted least squares always falls short
+_ROUGH, _CORRECTED, _FINE = 0.02, 1e-3, 5e-4  # changes of the pilot in a step, in whitened units
+_NEW_GRAM = 0.05  # after a smaller change, the last step's matrix still serves
+_MAX_STEPS, _MAX_ROUNDS, _MAX_CORRECTIONS = 150, 30, 8
+# A correction leaves 3/√(the sample's rows) of the error that it removes, and more where weights are fading. The slopes
+# move by under a third of what is left, so this much keeps them within 0.1 standard errors (tests/test_invariance.py).
+_SAMPLE_NOISE, _FADING_PULL, _LEFT = 3.0, 8.0, 0.3
+_SAMPLE_ROWS, _ROWS_PER_COVARIATE = 4096, 30
 
 
 class Standardisation(NamedTuple):
     pilot: PilotFit
+    screen: Screen | None
     resolution: Resolution
-    codes: list[tuple[float, float]]  # each response's most common far value, and its share of the rows
-    separate: bool = False  # some response is coarse or has no noise, so it must not be mixed with the others
+    atom_shares: Floats  # (d,): of the kept rows
+    coarse: np.ndarray  # (d,) booleans: responses too coarse, or too noiseless, to be mixed with others
+    gram: Floats  # (1 + p, 1 + p): of (1, z) over the kept rows
 
     @property
     def noiseless(self) -> bool:
-        return bool(np.any(np.abs(self.pilot.whitener) * self.resolution.tiny_scale > 0.02))
+        return bool(np.any(np.abs(self.pilot.whitener) * self.resolution.rounding_error > 0.02))
 
     @property
-    def steps(self) -> Floats:
-        """Column a is the whitened distance below which response a cannot be resolved.
-
-        Rounded responses, exact fits and constant responses all leave tied residuals, and this is their one measure.
-        """
-        return self.pilot.whitener * np.hypot(self.resolution.step, self.resolution.tiny_scale)
+    def widths(self) -> Floats:
+        """The distance below which each response is not resolved, in its own units."""
+        return self.resolution.widths(scales_of(self.pilot.whitener), self.atom_shares)
 
 
 def pilot_rows(n_rows: int, p: int, width: int) -> tuple[int, int]:
     """The rows on which to find the pilot, and those on which to refine it so that one correction is enough."""
-    few = max(4096, 30 * p)
+    few = max(_SAMPLE_ROWS, _ROWS_PER_COVARIATE * p)
     return few, max(few, min(n_rows // 150, int(30 * np.sqrt(n_rows)), 2**22 // width))
 
 
 def standardise(
-    drawn: Columns, everything: Passes[Columns], n_rows: int, n: float, options: ModelOptions
+    samples: tuple[Columns, Columns],
+    marginals: Marginals,
+    everything: Passes[Columns] | None,
+    n: float,
+    *,
+    whiten: bool,
+    screened: bool,
 ) -> Standardisation:
-    """Settle the pilot on a sample, then correct it to the solution on all rows, which row order cannot move."""
-    d, p, whiten = len(drawn.y), len(drawn.z), options["standardize"]
-    sample, larger = (drawn.thinned(size, options["seed"]) for size in pilot_rows(n_rows, p, p + d))
-    resolution = Resolution(*np.transpose([_resolution(values, sample) for values in sample.y]))
+    """`samples` have the sizes of `pilot_rows`, and `marginals` describes the covariates of the first.
+
+    `everything` is None if they are all the rows. `n` is the effective number of those.
+    """
+    (sample, larger), (d, p) = samples, (len(samples[0].y), len(samples[0].z))
+    marks = np.sin(np.arange(1.0, p + 1)) / marginals.spread @ sample.z
+    resolution = Resolution.of(sample.y, marks, sample.weights)
+    pilot = PilotFit(resolution.median, np.zeros((d, p)), np.diag(1 / resolution.spread))
+    screen = Screen.first(pilot, marginals, n) if screened and n - 10 >= _ROWS_FOR_SCREEN * (p + 1) else None
     # The pilot fits p + 1 rows almost exactly, which must not pass for a small scale or a flat shape.
     level = _LEVEL * min(1.0, max(n - p - 1, 1) / (0.8 * n))
-    search = _Search(sample, resolution, level, separately=True)
-    pilot = PilotFit(resolution.median, np.zeros((d, p)), np.diag(1 / resolution.spread))
-    # Scaling each response alone comes first: it shows the shape which rows are far, and is all that few rows support.
-    pilot = search.iterate(pilot, 0.01)
-    separate = bool(
-        np.any(np.diag(pilot.whitener) * np.maximum(20 * resolution.tiny_scale, resolution.step) > COARSE_STEP)
+
+    # Scaling each response alone comes first: it shows the shape which rows are far.
+    search = _Search(sample, marginals.spread, resolution, level, np.zeros(d, bool))
+    state = search.start(pilot, screen)
+    if state.screen is not None and (lost := state.screen.judge(sample.z, sample.y).kept == 0).any():
+        resolution = Resolution.of(sample.y[:, ~lost], marks[~lost], sample.weights[~lost])  # without the codes
+        search = replace(search, resolution=resolution)
+        state = search.settle(state, _ROUGH)
+    scales = scales_of(state.pilot.whitener)
+    coarse = (
+        np.maximum(resolution.widths(scales, state.atom_shares), 20 * resolution.rounding_error) > COARSE_STEP * scales
     )
-    codes = [
-        _code(*columns, sample.weights) for columns in zip(sample.y, residuals_under(pilot, sample).y, strict=True)
-    ]
+    if whiten and n >= _ROWS_FOR_SHAPE * (p + 1 + d):
+        search = replace(search, joint=~coarse)
 
-    def settled(search: _Search) -> PilotFit:
-        if d == 1 and not resolution.step.any() and not separate:  # a lone continuous response's scale changes no slope
-            return pilot
-        if whiten and len(sample) < n_rows:
-            start, refiner = search.iterate(pilot, 0.01), replace(search, sample=larger)
-            if len(larger) > 2 * len(sample):
-                start = refiner.iterate(start, 0.3 / np.sqrt(len(larger)))
-            return refiner.correct(start, everything, n)
-        return search.iterate(pilot, 5e-4)
-
-    shaped = settled(replace(search, separately=False)) if whiten and not separate and n >= 5 * (p + 1 + d) else None
-    # Correlation stretches no axis beyond √d. More means that a near-majority of outliers has broken the shape.
-    sound = shaped is not None and np.linalg.norm(pilot.whitener @ shaped.colour(), 2) < 2 * np.sqrt(d)
-    pilot = shaped if sound and shaped is not None else settled(search)
-    if not whiten:
-        scale = np.linalg.norm(pilot.colour(), 2)
-        return Standardisation(pilot._replace(whitener=np.eye(d) / scale), resolution._replace(step=np.zeros(d)), codes)
-    return Standardisation(pilot, resolution, codes, separate)
+    if everything is None:
+        state = search.settle(state, _FINE)
+        kept = design_gram(sample.z, sample.weights * _verdict(state.screen, sample).kept)
+    else:
+        state, search = search.settle(state, _ROUGH / 2), replace(search, sample=larger)
+        if len(larger) > 2 * len(sample):
+            state = search.settle(state, 0.3 / np.sqrt(len(larger)))
+        state, kept = search.correct(state, everything, n)
+    return Standardisation(state.pilot, state.screen, resolution, state.atom_shares, coarse, kept)
 
 
-def spans_two_clusters(pilot: PilotFit, sample: Residuals, slopes: Floats) -> bool:
-    """Whether the pilot took the gap between two clusters for correlation, going by the residuals under `slopes`.
-
-    The pilot breaks down with about two fifths of the rows far away. Whitening then flattens both clusters along
-    the gap, and their ranks say little about that direction.
-    """
-    _, lengths, axes = np.linalg.svd(pilot.colour() / scales_of(pilot.whitener)[:, None])
-    if lengths[0] < 3 * lengths[-1] or len(sample) < 50:
-        return False
-    along = axes[0] @ sample.y - axes[0] @ slopes @ sample.z
-    low, high = _quantiles(along, sample.weights, np.array([0.15, 0.85]))
-    middle = sample.weights @ (np.abs(along - (low + high) / 2) < (high - low) / 4)  # 0.4 for Gaussian noise
-    return bool(high - low < 6 and middle < 0.08)
+class _State(NamedTuple):
+    pilot: PilotFit
+    screen: Screen | None
+    atom_shares: Floats
 
 
-def _resolution(values: Floats, rows: Columns) -> tuple[float, float, float, float]:
-    order = np.argsort(values)
-    levels, firsts = np.unique(values[order], return_index=True)
-    mass = np.add.reduceat(rows.weights[order], firsts)
-    median = _quantiles(levels, mass, 0.5)
-    if len(levels) == 1:
-        return float(median), abs(float(median)) or 1.0, 0.0, 1.0
-    others = levels != median
-    spread = _quantiles(np.abs(levels[others] / 2 - median / 2), mass[others], 0.5) * 2
-    # A value is rounded if rows with different covariates share it. Mere copies of a row say nothing.
-    marks = rows.marks()[order]
-    tied = np.maximum.reduceat(marks, firsts) - np.minimum.reduceat(marks, firsts) > 1e-9
-    gaps = np.diff(levels / 2) * 2
-    nearest = np.minimum(np.r_[np.inf, gaps], np.r_[gaps, np.inf])
-    counted = mass * (others if mass.max() > 0.5 else 1)  # one dominant value is an atom, not a lattice
-    step = _quantiles(nearest * tied, counted, np.linspace(0.25, 0.75, 51)).mean()
-    return float(median), float(spread), float(step), float(np.max(mass * tied))
+class _PilotSums(NamedTuple):
+    """The estimating equations of a spatial-median regression, a shape and a scale."""
+
+    signs: Floats  # (d, 1 + p): spatial signs times (1, z)
+    shape: Floats  # (1 + d, 1 + d): (1, r) times (1, r), without the far rows
+    level: Floats  # (d, 2, 2): off and at a response's atom, the sums of w·s/(s + knee) and of w
 
 
-def _code(values: Floats, residuals: Floats, weights: Floats) -> tuple[float, float]:
-    """The value that most rows far from the fit hold, whatever their covariates, and its share of all rows."""
-    far = np.abs(residuals) > 50
-    levels, which = np.unique(values[far], return_inverse=True)
-    mass = np.bincount(which, weights[far], minlength=1)
-    if len(np.unique(residuals[far][which == mass.argmax()])) < 5:
-        return 0.0, 0.0
-    return float(levels[mass.argmax()]), float(mass.max())
+def _verdict(screen: Screen | None, rows: Columns) -> Verdict:
+    ones = np.broadcast_to(1.0, len(rows))
+    return Verdict(ones, ones, ones, ones, ones) if screen is None else screen.judge(rows.z, rows.y)
 
 
-def _quantiles(values: Floats, mass: Floats, levels: float | Floats) -> Floats:
-    return np.asarray(np.quantile(values, levels, weights=mass, method="inverted_cdf"))
+def _pilot_sums(
+    pilot: PilotFit, joint: np.ndarray, atoms: Floats, rows: Columns, weights: Floats
+) -> tuple[_PilotSums, Floats]:
+    """Also returns the rows' weights in the least-squares step."""
+    white, squares, _ = pilot.residuals(rows.z, rows.y)
+    d, n = white.shape
+    steps, near, level = np.empty(n), np.empty((1 + d, n)), np.zeros((d, 2, 2))
+    _weigh(white, squares, weights, joint, rows.y, atoms, steps, near, level)
+    return _PilotSums(np.column_stack([white.sum(axis=1), inner(white, rows.z)]), gram(near), level), steps
+
+
+def _all_sums(
+    state: _State, joint: np.ndarray, atoms: Floats, rows: Columns
+) -> tuple[_PilotSums, ScreenSums | None, Floats]:
+    """The query of a correction. Its last result is the design's Gram matrix under the kept weights."""
+
+    def sums(slab: Columns) -> tuple[_PilotSums, ScreenSums | None, Floats]:
+        verdict = _verdict(state.screen, slab)
+        pilot = _pilot_sums(state.pilot, joint, atoms, slab, slab.weights * verdict.say)[0]
+        return (
+            pilot,
+            state.screen and state.screen.sums(slab, verdict),
+            design_gram(slab.z, slab.weights * verdict.kept),
+        )
+
+    return add_all(*map(sums, slabs(rows, 32 * len(rows.z))))
+
+
+@kernel
+def _weigh(
+    white: Floats,
+    squares: Floats,
+    weights: Floats,
+    joint: np.ndarray,
+    y: Floats,
+    atoms: Floats,
+    steps: Floats,
+    near: Floats,
+    level: Floats,
+) -> None:
+    """Fill `near` with (1, r), faded for far rows, and then turn `white` into the weighted spatial signs."""
+    (d, n), count = white.shape, joint.sum()
+    shared = np.zeros(n)
+    for a in range(d):
+        if joint[a]:
+            for i in range(n):
+                shared[i] += white[a, i] ** 2 / count
+    for i in range(n):
+        steps[i] = weights[i] / np.sqrt(squares[i] + _SOFTENING * d)
+        near[0, i] = np.sqrt(weights[i]) / (1 + shared[i] / _FAR) ** 2
+    for a in range(d):
+        total = mass = tied_total = tied_mass = 0.0
+        for i in range(n):
+            size = shared[i] if joint[a] else white[a, i] ** 2
+            part, tied = weights[i] * size / (_KNEE + size), y[a, i] == atoms[a]
+            total, mass = total + part, mass + weights[i]
+            tied_total, tied_mass = tied_total + tied * part, tied_mass + tied * weights[i]
+        level[a, 0, 0], level[a, 0, 1] = total - tied_total, mass - tied_mass
+        level[a, 1, 0], level[a, 1, 1] = tied_total, tied_mass
+        for i in range(n):
+            near[1 + a, i] = near[0, i] * white[a, i]
+            white[a, i] *= steps[i]
 
 
 @dataclass(frozen=True)
 class _Search:
-    """A softened spatial-median regression with a scatter that a minority of far rows cannot bend."""
+    """Finds the fixed point on a sample. `joint` marks the responses that share one scatter matrix."""
 
     sample: Columns
+    spread: Floats  # of the covariates
     resolution: Resolution
     level: float
-    separately: bool
+    joint: np.ndarray
 
-    def correct(self, pilot: PilotFit, everything: Passes[Columns], n: float) -> PilotFit:
-        """Solve the sample's equations again, shifted by how far they stand from those of all the rows."""
-        for _ in range(_MAX_CORRECTIONS):
-            query = partial(pilot_sums, pilot, self.separately, False)
-            whole, part = everything.total(query), query(self.sample)
-            shift = PilotSums(whole.pull - part.pull, whole.shape - part.shape, whole.level - part.level, None)
-            previous, pilot = pilot, self.iterate(pilot, min(1e-3, 0.1 / np.sqrt(n)), shift)
-            # A correction leaves about 3/√(the sample's rows) of the error that it removes.
-            if _distance(previous, pilot) < 0.1 * np.sqrt(len(self.sample) / n):
+    def start(self, pilot: PilotFit, screen: Screen | None) -> _State:
+        """Fit the rows that are not remote, whatever their residuals, and screen from there."""
+        if screen is None:
+            return self._fit(pilot, self.sample.weights, _ROUGH, None, None)
+        state = self._fit(pilot, self.sample.weights * screen.typical(self.sample.z), _ROUGH, None, screen)
+        state = self.settle(state, _ROUGH)
+        return state._replace(screen=state.screen and state.screen.sparing_levels(self.sample))
+
+    def settle(self, state: _State, tolerance: float, shift: _PilotSums | None = None) -> _State:
+        """Alternate the weights and the pilot until they stand still. With a `shift`, only the pilot is learnt."""
+        rows, before = self.sample, None
+        for _ in range(_MAX_ROUNDS):
+            if (screen := state.screen) is None or shift is not None:
+                verdict = _verdict(screen, rows)
+            else:
+                screen, verdict = screen.calibrated_on(rows)
+                state = state._replace(screen=screen)
+                screen = screen.recentred(screen.equations(rows, verdict), self.spread)
+            shares = np.array([verdict.kept, verdict.say])
+            if before is not None and np.sum(np.abs(shares - before) @ rows.weights) < tolerance / 4:
                 break
-        return pilot
+            state, before = self._fit(state.pilot, rows.weights * verdict.say, tolerance, shift, screen), shares
+        return state
 
-    def iterate(self, pilot: PilotFit, tolerance: float, shift: PilotSums | None = None) -> PilotFit:
+    def correct(self, state: _State, everything: Passes[Columns], n: float) -> tuple[_State, Floats]:
+        """Solve the sample's equations again, shifted by how far they stand from those of all the rows."""
+        atoms, root = self.resolution.atom, np.sqrt(n)
+        for _ in range(_MAX_CORRECTIONS):
+            whole, screened, kept = everything.total(partial(_all_sums, state, self.joint, atoms))
+            weights = self.sample.weights * _verdict(state.screen, self.sample).say
+            part = _pilot_sums(state.pilot, self.joint, atoms, self.sample, weights)[0]
+            shift = _PilotSums(*(of_all - of_sample for of_all, of_sample in zip(whole, part, strict=True)))
+            screen, before, fading, moved = state.screen, state.pilot, 0.0, 0.0
+            if screen and screened:
+                screen = screen.recentred(screened.equations, self.spread).recalibrated(screened.counts)
+                fading, moved = screened.fading, float(np.abs(newton_steps(screened.equations)).max())
+            state = self.settle(state._replace(screen=screen), min(_CORRECTED, 0.1 / root), shift)
+            change = _distance(before, state.pilot, design_gram(self.sample.z, weights))
+            left = change * _SAMPLE_NOISE / np.sqrt(len(self.sample)) + max(change, moved) * _FADING_PULL * fading
+            if left * root < _LEFT:
+                break
+        return state, kept
+
+    def _fit(
+        self, pilot: PilotFit, weights: Floats, tolerance: float, shift: _PilotSums | None, screen: Screen | None
+    ) -> _State:
+        """Iterate the pilot under fixed weights, and move the screen with it."""
         change = np.inf
         for _ in range(_MAX_STEPS):
-            sums = pilot_sums(pilot, self.separately, change > 0.05, self.sample)
-            if sums.gram is not None:
-                inverse_gram = np.linalg.pinv(sums.gram, 1e-14, hermitian=True)
-            if shift is not None:
-                sums = PilotSums(sums.pull + shift.pull, sums.shape + shift.shape, sums.level + shift.level, None)
-            previous, pilot = pilot, self._step(pilot, sums, inverse_gram)
-            if (change := _distance(previous, pilot)) < tolerance:
+            sums, steps = _pilot_sums(pilot, self.joint, self.resolution.atom, self.sample, weights)
+            if change > _NEW_GRAM:
+                inverse_gram = invert_gram(design := design_gram(self.sample.z, steps))
+            sums = sums if shift is None else add_all(sums, shift)
+            before, pilot = pilot, self._step(pilot, sums, inverse_gram)
+            if (change := _distance(before, pilot, design)) < tolerance:
                 break
-        return pilot
+        masses = sums.level[:, :, 1]
+        return _State(pilot, screen and screen._replace(pilot=pilot), np.clip(masses[:, 1] / masses.sum(axis=1), 0, 1))
 
-    def _step(self, pilot: PilotFit, sums: PilotSums, inverse_gram: Floats) -> PilotFit:
-        colour, d = pilot.colour(), len(pilot.centre)
-        move = 1.3 * colour @ sums.pull @ inverse_gram  # reweighted least squares always falls short
-        level = np.clip(sums.level, 1e-4, 1 - 1e-4)
-        growth = level / (1 - level) * (1 - self.level) / self.level
-        growth **= 1.3
-        near = sums.shape[1:, 1:] - np.outer(sums.shape[0, 1:], sums.shape[0, 1:]) / sums.shape[0, 0]
-        shape = np.eye(d) if self.separately else near + 1e-12 * sums.shape[0, 0] * np.eye(d)
-        shape *= d * growth / np.trace(shape)
+    def _step(self, pilot: PilotFit, sums: _PilotSums, inverse_gram: Floats) -> PilotFit:
+        colour, d, joint = pilot.colour(), len(pilot.centre), np.ix_(self.joint, self.joint)
+        move = _RELAXATION * colour @ sums.signs @ inverse_gram
+        off, at = sums.level[:, 0], sums.level[:, 1]
+        counted = np.minimum(1, _MOST_ATOM / (1 - _MOST_ATOM) * (off[:, 1] + 1e-12) / np.maximum(at[:, 1], 1e-300))
+        total, mass = (off + counted[:, None] * at).T
+        level = np.clip(total / mass, 1e-4, 1 - 1e-4)
+        growth = (level / (1 - level) * (1 - self.level) / self.level) ** _RELAXATION
+        shape = np.diag(growth)
+        if self.joint.sum() > 1:
+            near = sums.shape[1:, 1:] - np.outer(sums.shape[0, 1:], sums.shape[0, 1:]) / sums.shape[0, 0]
+            near = (near + 1e-12 * sums.shape[0, 0] * np.eye(d))[joint]
+            shape[joint] = near * growth[self.joint].sum() / np.trace(near)
         # Work in units of the current scales: their squares may not fit in a float.
         units = np.abs(colour).max(axis=1)
         colour = colour / units[:, None]
         scatter = colour @ shape @ colour.T
         scatter[np.diag_indices(d)] = np.abs(np.diag(scatter)) + (self.resolution.least_scale / units) ** 2
-        scales = np.sqrt(np.diag(scatter))
-        values, vectors = np.linalg.eigh(scatter / np.outer(scales, scales))
-        whitener = (vectors / np.sqrt(np.maximum(values, 1e-10))) @ vectors.T / (scales * units)
-        return PilotFit(pilot.centre + move[:, 0], pilot.slopes + move[:, 1:], whitener)
+        scales, root = np.sqrt(np.diag(scatter)), np.eye(d)
+        if self.joint.sum() > 1:
+            values, vectors = np.linalg.eigh((scatter / np.outer(scales, scales))[joint])
+            root[joint] = (vectors / np.sqrt(np.maximum(values, 1e-10))) @ vectors.T
+        return PilotFit(pilot.centre + move[:, 0], pilot.slopes + move[:, 1:], root / (scales * units))
 
 
-def _distance(old: PilotFit, new: PilotFit) -> float:
-    """The root-mean-square change of a pilot's numbers, in whitened units."""
+def _distance(old: PilotFit, new: PilotFit, design: Floats) -> float:
+    """The root-mean-square change of a pilot's numbers, in whitened units, given the Gram matrix of (1, z)."""
     moved = new.whitener @ np.column_stack([new.centre - old.centre, new.slopes - old.slopes])
     turned = new.whitener @ old.colour()
-    return float(np.sqrt(max(np.mean(moved**2), np.mean((turned.T @ turned - np.eye(len(turned))) ** 2) / 4)))
+    shifted = np.vdot(moved @ design, moved) / design[0, 0] / moved.size
+    return float(np.sqrt(max(shifted, np.mean((turned.T @ turned - np.eye(len(turned))) ** 2) / 4)))

@@ -1,6 +1,7 @@
 """One term of the loss: a run of whitened responses and the reference that they are matched to."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,15 @@ from mcqr_dist.options import MAX_REFERENCE_SIZE, ModelOptions, has_own_referenc
 from mcqr_dist.transport.references import make_reference
 
 MAX_JOINT = 4  # beyond this many responses, one matching is too coarse
-COARSE_STEP = 0.4  # whitened; responses this coarse are smoothed so much that a fine reference adds only cost
+COARSE_STEP = 0.4  # whitened; the smoothing of a response this coarse would cost the others their efficiency
+LINEAR_STEP = 1.0  # from here the smoothed loss is nearly quadratic, with nothing left to match exactly
 
 
 @dataclass(frozen=True)
 class Term:
     columns: slice
     points: Floats  # (m, k): centred, with a mean square of 1 per coordinate
-    step: float = 0.0  # the whitened spacing of rounded responses
+    step: float = 0.0  # the whitened resolution of tied responses
     scale: float = 1.0  # the reference as given is offset + scale · points
     offset: Floats | float = 0.0
 
@@ -55,22 +57,21 @@ def own_reference(options: ModelOptions, d: int) -> Floats | None:
     return np.array(points, float)
 
 
-def make_terms(options: ModelOptions, steps: Floats, separate: bool) -> list[Term]:
-    """Split the whitened responses into terms. Column a of `steps` (d, d) is one rounding step of response a.
+def splits_coarse_responses(options: ModelOptions) -> bool:
+    return options["standardize"] and options["coupling"] != "joint" and not has_own_reference(options)
 
-    `separate` makes a term of each response, unless the options ask for a coupling.
+
+def make_terms(options: ModelOptions, steps: Floats, n_fine: int) -> list[Term]:
+    """Split the whitened responses into terms: the first `n_fine` together or in pairs, and the others alone.
+
+    Column a of `steps` (d, d) is the whitened resolution of response a.
     """
-    d = len(steps)
-    own = own_reference(options, d)
-    joint = (
-        own is not None or options["coupling"] == "joint" or d <= (MAX_JOINT if options["coupling"] == "auto" else 2)
-    )
-    width = 1 if separate and own is None and options["coupling"] == "auto" else d if joint else 2
-    edges = [*range(0, d, width), d]
+    d, own, coupling = len(steps), own_reference(options, len(steps)), options["coupling"]
+    joint = own is not None or coupling == "joint" or n_fine <= (MAX_JOINT if coupling == "auto" else 2)
     terms = []
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in pairwise([*range(0, n_fine, max(n_fine, 1) if joint else 2), *range(n_fine, d + 1)]):
         step = float(np.linalg.norm(steps[start:stop], axis=0).max())
-        points = _named_reference(options, stop - start, joint, step) if own is None else own
+        points = _named_reference(options, stop - start, joint or start >= n_fine, step) if own is None else own
         offset = points.mean(axis=0)
         scale = float(np.sqrt(np.mean((points - offset) ** 2)))
         terms.append(Term(slice(start, stop), np.ascontiguousarray((points - offset) / scale), step, scale, offset))
@@ -78,10 +79,12 @@ def make_terms(options: ModelOptions, steps: Floats, separate: bool) -> list[Ter
 
 
 def _named_reference(options: ModelOptions, dim: int, joint: bool, step: float) -> Floats:
+    # More points than these no longer lower the error (benchmarks/paper.py and benchmarks/responses.py).
     size = {1: 64, 2: 128 if joint else 64}.get(dim, 256)
-    if step > COARSE_STEP and dim <= MAX_JOINT:
+    if step > (LINEAR_STEP if dim == 1 else COARSE_STEP) and dim <= MAX_JOINT:  # then most points share every row
         size //= 2 * min(dim, 2)
     size = options["reference_size"] or size
     if size < 2 * dim:
         raise InputError(f"A reference for {dim} responses needs at least {2 * dim} points, not {size}.")
-    return make_reference(str(options["reference"] or ("gaussian" if joint else "ball")), size, dim, options["seed"])
+    name = options["reference"] or ("gaussian" if joint else "ball")
+    return make_reference(str(name), size, dim, options["seed"])

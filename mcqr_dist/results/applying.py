@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.files import PathLike
 from mcqr_dist.inference.regions import Region
 from mcqr_dist.kernels import announcing_compilation
+from mcqr_dist.model.screening import SET_ASIDE, Screen
 from mcqr_dist.options import ReadOptions
 from mcqr_dist.progress import Listener, Progress
 
@@ -23,8 +24,8 @@ R = TypeVar("R")
 class Applied:
     """A block's predictions (d, n) and, if it has responses, its residuals and ranks."""
 
-    def __init__(self, block: Block, estimates: Floats, region: Region) -> None:
-        self.block, self.region = block, region
+    def __init__(self, block: Block, estimates: Floats, region: Region, screen: Screen | None) -> None:
+        self.block, self.region, self.screen = block, region, screen
         with np.errstate(over="ignore", invalid="ignore"):
             self.predictions = estimates[:, 1:] @ block.x.T + estimates[:, :1]
         self.predictions[~np.isfinite(self.predictions)] = np.nan
@@ -39,13 +40,23 @@ class Applied:
         """The norm of each residual's image, and its whitened length."""
         return self.region.measure(self.residuals)
 
+    @cached_property
+    def set_aside(self) -> np.ndarray:
+        """Whether the fit's screen leaves each row under half its weight."""
+        aside, complete = np.zeros(len(self.block.index), bool), np.isfinite(self.residuals).all(axis=0)
+        if self.screen is not None and self.block.y is not None:
+            x, y = (np.ascontiguousarray(values[complete].T) for values in (self.block.x, self.block.y))
+            aside[complete] = self.screen.judge(x, y).kept < SET_ASIDE
+        return aside
+
 
 @dataclass(frozen=True)
 class Application:
-    data: Any
+    data: object
     model: ModelColumns
     estimates: Floats
     region: Region
+    screen: Screen | None
     reading: ReadOptions
     listener: Listener
 
@@ -54,7 +65,7 @@ class Application:
 
         def work(load: Callable[[], Block]) -> tuple[R, int]:
             block = load()
-            return function(Applied(block, self.estimates, self.region)), len(block.index)
+            return function(Applied(block, self.estimates, self.region, self.screen)), len(block.index)
 
         done = 0
         with single_blas_thread(), announcing_compilation(self.listener):
@@ -63,7 +74,7 @@ class Application:
                 yield result
 
     def write(self, out: PathLike) -> int:
-        """Write row numbers, predictions and, if the data has responses, residuals and ranks."""
+        """Write row numbers, predictions and, if the data has responses, residuals, ranks and who is set aside."""
         from mcqr_dist.data.outputs import write_table
 
         def columns(applied: Applied) -> NamedArrays:
@@ -73,6 +84,7 @@ class Application:
             table = {"row": applied.block.index} | named("predicted", applied.predictions)
             if applied.block.y is not None:
                 table |= named("residual", applied.residuals) | {"rank": self.region.rank(applied.measures[0])}
+                table |= {"set_aside": applied.set_aside} if self.screen else {}
             return table
 
         return write_table(out, self.map(columns, None))

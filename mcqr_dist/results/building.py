@@ -14,10 +14,21 @@ from mcqr_dist.inference.regions import Region
 from mcqr_dist.inference.sandwich import Sandwich
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem
+from mcqr_dist.model.terms import splits_coarse_responses
 from mcqr_dist.options import FitOptions, WhereOptions, column_list, declared, has_own_reference
 from mcqr_dist.results.fit import Fit
+from mcqr_dist.results.record import SavedTerm
 from mcqr_dist.results.uncertainty import uncertainty_fields
 from mcqr_dist.solvers.solve import Solution
+from mcqr_dist.solvers.stopping import Status
+
+_ADVICE: dict[Status, str] = {
+    "out of passes": "It ran out of passes: raise --max-passes, or --tol.",
+    "stalled": "No step lowers the loss beyond rounding error, so more passes will not help: raise --tol.",
+    "far from the pilot": "Gross errors have carried it far from most rows: drop --keep-all-rows and --no-standardize.",
+}
+_NOTED_SET_ASIDE = 0.01  # of the rows; the summary gives any count
+_NOTED_ATOM = 0.2  # of the rows; from about here the smoothing is wider than the errors' own
 
 
 def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sandwich, options: FitOptions) -> Fit:
@@ -32,7 +43,7 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
         dependence = f"rows dependent within {options['serial']:,} of each other"
     return Fit(
         responses=source.responses,
-        covariates=source.covariates,
+        covariates=problem.covariates.names,
         intercept=estimates[:, 0],
         coef=estimates[:, 1:],
         **uncertainty_fields(
@@ -51,7 +62,7 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
             "marginal_residual": float(certificates[:, 1].max()),
             "duality_gap": gaps,
         },
-        stage="prices" if problem.blocks is None else "blocks",
+        stage="blocks" if any(map(problem.is_exact, problem.terms)) else "prices",
         notes=_notes(dataset, problem, solution, errors, options),
         correlation=errors.correlation,
         errors={
@@ -64,23 +75,20 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
             "inflation": errors.inflation,
             "interval": "normal",
         },
-        least_squares=problem.least_squares,
+        least_squares=moments.least_squares(problem.covariates.columns),
         transport=plain(_region(problem, solution).to_dict()),
         design=plain({"mean": problem.basis.mean, "whitener": problem.basis.whitener}),
         history=[{"stage": step.stage, "moment_residual": step.moment} for step in solution.history],
-        **describe(dataset, options),
+        options=plain(saved_options(options) | {"weights": origin.weights, "groups": origin.groups}),
+        digest=dataset.digest,
+        encoding=problem.covariates.encoding,
+        status=solution.status,
+        n_set_aside=problem.n_set_aside,
+        kept_weight=problem.kept_weight,
+        screen=problem.screen and problem.screen.to_dict(),
+        terms=_terms(source.responses, problem, solution),
         versions=dict(_versions()),
     )
-
-
-def describe(dataset: Dataset, options: FitOptions) -> dict[str, Any]:
-    """The record's fields that say what was fitted."""
-    origin = dataset.source.origin
-    return {
-        "options": plain(saved_options(options) | {"weights": origin.weights, "groups": origin.groups}),
-        "encoding": origin.encoding,
-        "digest": f"{dataset.moments.digest:016x}",
-    }
 
 
 def _in_loss_units(problem: Problem, solution: Solution, options: FitOptions) -> tuple[float, float]:
@@ -95,9 +103,24 @@ def _in_loss_units(problem: Problem, solution: Solution, options: FitOptions) ->
     return float(loss), float(gap)
 
 
+def _terms(responses: list[str], problem: Problem, solution: Solution) -> list[SavedTerm]:
+    """The decisions behind each term of the loss."""
+    order = np.argsort(problem.standardisation.coarse & splits_coarse_responses(problem.options), kind="stable")
+    return [
+        {
+            "responses": [responses[at] for at in order[term.columns]],
+            "points": term.size,
+            "resolution": term.step,
+            "smoothing": smoothing.width + smoothing.floor,
+            "error_smoothing": wide.smoothing.width + wide.smoothing.floor,
+        }
+        for term, smoothing, wide in zip(problem.terms, solution.smoothings, solution.wide, strict=True)
+    ]
+
+
 def _region(problem: Problem, solution: Solution) -> Region:
     """Calibrate on the sample's residuals, enlarged to what they would be had each row been left out."""
-    sample = problem.sample
+    sample = problem.unscreened
     white = (sample.y - solution.centre[:, None] - solution.slopes @ sample.z) * (
         1 + np.minimum((1 + sample.squares) / problem.n_effective, 1)
     )
@@ -128,29 +151,30 @@ def _versions() -> dict[str, str]:
 
 
 def _notes(dataset: Dataset, problem: Problem, solution: Solution, errors: Sandwich, options: FitOptions) -> list[str]:
-    notes = list(dataset.source.origin.notes)
+    notes, found = [*dataset.source.origin.notes, *problem.covariates.notes], problem.standardisation
     if solution.status != "converged":
-        notes.append("The fit did not converge, so do not rely on it. Raise --max-passes or --tol.")
-    resolution = problem.standardisation.resolution
-    for name, atom, step in zip(dataset.source.responses, resolution.atom, resolution.step, strict=True):
-        if atom > (0.5 if step == 0 else 0.65):
+        notes.append(f"The fit did not converge, so do not rely on it. {_ADVICE[solution.status]}")
+    if (share := problem.n_set_aside / problem.moments.n_rows) >= _NOTED_SET_ASIDE:
+        notes.append(
+            f"{problem.n_set_aside:,} of the rows ({share:.0%}) lie so far from the rest that they were set aside. "
+            "`outliers` lists them, and --keep-all-rows keeps them."
+        )
+    _, spreads, steps, atoms = found.resolution
+    for name, atom, share, step, spread in zip(
+        dataset.source.responses, atoms, found.atom_shares, steps, spreads, strict=True
+    ):
+        if options["standardize"] and share > _NOTED_ATOM and step < spread / 4:
             notes.append(
-                f"About {atom:.0%} of {name} is one value. Like a median's, its slopes may stay near zero "
-                "whatever the other rows do."
+                f"About {share:.0%} of {name} is one value, {atom:.12g}. Its slopes are shifts of all its values, "
+                "between a median's and a mean's. They are not a censored (Tobit) model's."
             )
-    for name, (value, share) in zip(dataset.source.responses, problem.standardisation.codes, strict=True):
-        if share > 0.01:
-            notes.append(
-                f"About {share:.0%} of {name} is {value:.12g}, far from the fit, which pulls the slopes towards zero. "
-                "If it stands for a missing value, blank it out."
-            )
-    typical = (1 + len(dataset.source.covariates)) / problem.n_effective
+    typical = (1 + len(problem.covariates.names)) / problem.n_effective
     if typical > 0.25:
         notes.append("There are fewer than four rows for each term, so the intervals are only rough.")
     elif errors.leverage.value > min(0.99, max(0.1, 10 * typical)):
         notes.append(
             f"Row {errors.leverage.row:,} has leverage {errors.leverage.value:.2f}, against {typical:.2g} on average. "
-            "MCQR resists outliers in the responses but not in the covariates: check that row."
+            "The fit leans on it: check that row."
         )
     if (
         errors.serial_correlation > 0.03

@@ -13,16 +13,19 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain, write_text
 from mcqr_dist.inference.bootstrap import Draws
 from mcqr_dist.options import ReadOptions, declared
-from mcqr_dist.results.record import Setting
+from mcqr_dist.results.record import Record, Setting
 from mcqr_dist.saved import Count, checked, versioned
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
+
+_SET_ASIDE = "rows set aside"
 
 
-def identity(fit: dict[str, Any], kind: str, seed: int) -> dict[str, object]:
-    """What two runs must share for their replicates to belong together, from the fields of their fits."""
-    options = {name: value for name, value in fit["options"].items() if name not in ("level", *declared(ReadOptions))}
-    model = {"formula": fit["encoding"] and fit["encoding"]["formula"], "data": fit["digest"]}
+def identity(fit: Record, kind: str, seed: int) -> dict[str, Any]:
+    """What two runs must share for their replicates to belong together. Screening counts only by what it does."""
+    free = ("level", "keep_all_rows", *declared(ReadOptions))
+    options = {name: value for name, value in fit.options.items() if name not in free}
+    model = {"formula": fit.encoding and fit.encoding["formula"], "data": fit.digest, _SET_ASIDE: fit.n_set_aside}
     return options | model | {"kind": kind, "bootstrap seed": int(seed)}
 
 
@@ -43,8 +46,8 @@ class _Line(TypedDict):
 class Checkpoint:
     """JSON lines: a header, then one line for each replicate's draw (d, 1 + p). Lines are only ever appended."""
 
-    def __init__(self, folder: Path, wanted: Mapping[str, object], shape: tuple[int, int]) -> None:
-        self.path, self.header = folder / "replicates.jsonl", {"format_version": CHECKPOINT_VERSION, **wanted}
+    def __init__(self, folder: Path, wanted: Mapping[str, object], shape: tuple[int, ...]) -> None:
+        self.path, self.wanted = folder / "replicates.jsonl", wanted
         self.shape = shape
 
     def read(self) -> Draws:
@@ -63,7 +66,7 @@ class Checkpoint:
     def append(self, draws: Draws) -> None:
         if not self.path.exists():
             self.path.parent.mkdir(exist_ok=True)
-            write_text(self.path, json.dumps(self.header))
+            write_text(self.path, json.dumps({"format_version": CHECKPOINT_VERSION, **self.wanted}))
         with self.path.open("a+b") as file:
             # A lock may not reach across machines, so the header is checked on the very file that is written.
             file.seek(0)
@@ -81,7 +84,8 @@ class Checkpoint:
     def _require_ours(self, line: bytes) -> None:
         header = versioned(_parsed(line), dict[str, Setting], self.path, "a checkpoint", CHECKPOINT_VERSION)
         header |= {name: header.get(name) for name in ("data", "kind", "bootstrap seed")}
-        if different := differences(header, self.header):
+        header.setdefault(_SET_ASIDE, 0)  # format 1 kept them all
+        if different := differences(header, self.wanted):
             raise InputError(
                 f"The checkpoint {self.path} is for another run: it differs in {different}. "
                 "It is left as it is; choose another --out, or remove it."

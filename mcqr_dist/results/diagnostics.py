@@ -1,11 +1,10 @@
 """What one pass of a fit over data finds: its worst rows, and a sample to draw."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
 from mcqr_dist.model.design import centred
@@ -23,17 +22,22 @@ _LEVERAGE_ROWS = 20
 Scored = list[tuple[float, Outlier]]
 
 
-def _largest(values: Floats, count: int) -> Any:
+def _largest(values: Floats, count: int) -> Integers:
     """The positions of the largest values, never of NaN."""
     chosen = np.argpartition(-values, count)[:count] if count < len(values) else np.arange(len(values))
     return chosen[~np.isnan(values[chosen])]
 
 
 def _worst(fit: Record, top: int, applied: Applied) -> Scored:
-    (radius, distance), region = applied.measures, applied.region
+    (radius, distance), region, aside = applied.measures, applied.region, applied.set_aside
     far = region.radius(_FAR_RANK)
     badness = np.where(radius > far, far + distance, radius)
-    scales = scales_of(region.whitener)
+    chosen = np.r_[_largest(np.where(aside, badness, np.nan), top), _largest(np.where(aside, np.nan, badness), top)][
+        :top
+    ]
+    scales, culprits = scales_of(region.whitener), np.full(len(chosen), -1)
+    if applied.screen is not None:
+        culprits = applied.screen.culprits(np.ascontiguousarray(applied.block.x[chosen].T))
     return [
         (
             float(badness[at]),
@@ -41,17 +45,19 @@ def _worst(fit: Record, top: int, applied: Applied) -> Scored:
                 "row": int(applied.block.index[at]),
                 "rank": float(region.rank(radius[at])),
                 "distance": float(distance[at]),
+                "set_aside": bool(aside[at]),
                 "response": fit.responses[int(np.argmax(np.abs(applied.residuals[:, at]) / scales))],
+                "covariate": None if culprit < 0 else fit.covariates[culprit],
                 "residuals": dict(zip(fit.responses, applied.residuals[:, at].tolist(), strict=True)),
                 "values": applied.block.values(at),
             },
         )
-        for at in _largest(badness, top)
+        for at, culprit in zip(chosen, culprits, strict=True)
     ]
 
 
 def _merged(earlier: Scored, later: Scored, top: int) -> Scored:
-    return sorted(earlier + later, key=lambda item: (-item[0], item[1]["row"]))[:top]
+    return sorted(earlier + later, key=lambda item: (not item[1]["set_aside"], -item[0], item[1]["row"]))[:top]
 
 
 def find_outliers(fit: Record, application: Application, top: int) -> list[Outlier]:
@@ -69,29 +75,32 @@ class Survey:
     index: Floats  # of a random sample of the rows and those of highest leverage
     leverage: Floats
     distance: Floats
+    set_aside: np.ndarray
     residuals: Floats  # (d, rows)
-    random: Any  # marks the random sample
+    random: Integers  # marks the random sample
 
 
 def survey(fit: Record, application: Application, top: int) -> Survey:
     mean, whitener = np.array(fit.design["mean"], float), np.array(fit.design["whitener"], float)
     radii = [application.region.radius(level) for level in LEVELS]
 
-    def keep(keys: Floats, leverage: Floats) -> Any:
+    def keep(keys: Floats, leverage: Floats) -> Integers:
         return np.union1d(_largest(keys, _SAMPLE_ROWS), _largest(leverage, _LEVERAGE_ROWS))
 
-    def look(applied: Applied) -> tuple[Scored, Floats, Floats]:
+    def examine(applied: Applied) -> tuple[Scored, Floats, Floats]:
         (radius, distance), index = applied.measures, applied.block.index
         with np.errstate(over="ignore", invalid="ignore"):
             z = whitener @ centred(applied.block.x, mean)
             keys, leverage = uniform(index) + 0 * radius, (1 + np.einsum("ij,ij->j", z, z)) / fit.n_rows + 0 * radius
         at = keep(keys, leverage)
-        drawn = np.vstack([keys[at], leverage[at], index[at], distance[at], applied.residuals[:, at]])
+        drawn = np.vstack(
+            [keys[at], leverage[at], index[at], distance[at], applied.set_aside[at], applied.residuals[:, at]]
+        )
         return _worst(fit, top, applied), np.array([np.sum(radius <= limit) for limit in (*radii, np.inf)]), drawn
 
     worst: Scored = []
-    counts, sample = np.zeros(len(LEVELS) + 1), np.empty((4 + len(fit.responses), 0))
-    for found, inside, drawn in application.map(look, True):
+    counts, sample = np.zeros(len(LEVELS) + 1), np.empty((5 + len(fit.responses), 0))
+    for found, inside, drawn in application.map(examine, True):
         worst, counts, sample = _merged(worst, found, top), counts + inside, np.hstack([sample, drawn])
         sample = sample[:, keep(sample[0], sample[1])]
     if counts[-1] == 0:
@@ -99,5 +108,13 @@ def survey(fit: Record, application: Application, top: int) -> Survey:
     random = _largest(sample[0], _SAMPLE_ROWS)
     outliers = plain([row for _, row in worst])
     return Survey(
-        int(counts[-1]), counts[:-1] / counts[-1], outliers, sample[2], sample[1], sample[3], sample[4:], random
+        int(counts[-1]),
+        counts[:-1] / counts[-1],
+        outliers,
+        sample[2],
+        sample[1],
+        sample[3],
+        sample[4] > 0,
+        sample[5:],
+        random,
     )

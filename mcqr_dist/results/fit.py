@@ -47,6 +47,8 @@ class Fit(Record):
         The slopes in the data's units, their standard errors, and their intervals at `level`.
     intercept : ndarray (d,)
     converged : bool
+    n_set_aside : int
+        The rows that were taken for gross errors, and left with under half their weight.
     notes : list of str
         The fit's warnings.
     """
@@ -172,12 +174,13 @@ class Fit(Record):
         return contour(self._region, level, (self.responses.index(names[0]), self.responses.index(names[1])))
 
     def outliers(self, data: object, top: int = 10, **reading: Unpack[ApplyOptions]) -> list[Outlier]:
-        """The `top` rows that the fit explains worst, worst first.
+        """The `top` rows that the fit explains worst: those that are set aside, and then the others, worst first.
 
         Returns
         -------
         list of dict
-            Each has `row`, `rank`, `distance`, the `response` at fault, `residuals` and `values`.
+            Each has `row`, `rank`, `distance`, `set_aside`, the `response` furthest from the fit, the `covariate`
+            at fault or None, `residuals` and `values`.
         """
         from mcqr_dist.results.diagnostics import find_outliers
 
@@ -214,11 +217,13 @@ class Fit(Record):
         return Region.from_dict(dict(self.transport), len(self.responses))
 
     def _apply(self, data: object, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
+        from mcqr_dist.model.screening import Screen
         from mcqr_dist.results.applying import Application, ModelColumns
 
         require_known(ReadOptions, reading, "The reading")
         model = ModelColumns(self.covariates, self.responses, self.encoding)
-        return Application(data, model, self.estimates, self._region, reading, progress)
+        screen = Screen.from_dict(self.screen, len(self.responses), len(self.covariates)) if self.screen else None
+        return Application(data, model, self.estimates, self._region, screen, reading, progress)
 
     def _each_row(
         self, data: object, reading: ApplyOptions, responses: bool, value: Callable[["Applied"], Floats]

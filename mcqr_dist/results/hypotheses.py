@@ -91,7 +91,10 @@ def _restrictions(fit: Record, hypothesis: str) -> tuple[Floats, Floats]:
     from formulaic.utils.constraints import LinearConstraints
 
     names, found = _names(fit), list[list[int]]()
-    labels = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    number = r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+    # A frame may name its columns 0, 1 and so on. In an equation a bare number is still a constant.
+    usable = [name for name in names if "=" not in hypothesis or not re.fullmatch(number, name)]
+    labels = "|".join(map(re.escape, sorted(usable, key=len, reverse=True)))
 
     def stand_in(match: re.Match[str]) -> str:
         if match["name"]:
@@ -104,7 +107,6 @@ def _restrictions(fit: Record, hypothesis: str) -> tuple[Floats, Floats]:
         raise InputError(f"The fit has nothing named {match[0]!r}. {advice}")
 
     ends = r"(?![^-+*/=,;)])"
-    number = r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
     tokens = rf"(?P<name>{labels}){ends}|(?P<number>{number}){ends}|[^-+*/=,;()][^-+*/=,;]*"
     text = re.sub(tokens, stand_in, _squeezed(hypothesis))
     rows, values = [], []

@@ -109,6 +109,10 @@ def draw_rows(figure: Any, rows: Survey) -> None:
     by_order.set(xlabel="row", ylabel="standardised residual length", yscale="log")
     by_order.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     by_leverage.plot(rows.leverage, size, ".", color=_INK, markersize=3, alpha=0.4, markeredgewidth=0)
+    if (aside := rows.set_aside).any():
+        for axis, across in ((by_order, rows.index), (by_leverage, rows.leverage)):
+            axis.plot(across[aside], size[aside], "x", color=_ACCENT, markersize=4, label="set aside")
+        by_leverage.legend(frameon=False)
     by_leverage.set(xlabel="leverage", xscale="log")
     _plain_log(by_order.yaxis)
     _plain_log(by_leverage.xaxis)

@@ -14,12 +14,11 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, json_text, plain, write_text
 from mcqr_dist.options import fit_options
-from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, read_saved
+from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, SavedScreen, Vector, read_saved
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Setting = str | bool | Count | float | list[str | list[float]] | None
-Vector = Annotated[list[float], Meta(min_length=1)]
 
 
 class Outlier(TypedDict):
@@ -28,7 +27,9 @@ class Outlier(TypedDict):
     row: int  # its position in the data, from 0
     rank: float
     distance: float  # the length of its standardised residual
-    response: str  # the one at fault
+    set_aside: bool  # the fit gave it under half its weight, or would have
+    response: str  # the one furthest from the fit
+    covariate: str | None  # the one at fault, if it is far from those of the other rows
     residuals: dict[str, float]
     values: dict[str, str | float | None]
 
@@ -90,6 +91,21 @@ class SavedTransport(TypedDict):
     radii: Vector
 
 
+class SavedTerm(TypedDict):
+    """One term of the loss. Its resolution and the bands of its smoothings are in whitened units."""
+
+    responses: list[str]
+    points: Count
+    resolution: Number
+    smoothing: Number
+    error_smoothing: Number
+
+
+def _since(version: int, default: object) -> Any:
+    """A field that files of earlier formats lack. They get the default, and are saved again without it."""
+    return field(metadata={"since": version}, default=default)
+
+
 def _array(*shape: str, default: object = MISSING) -> Any:
     """A field that holds an array, with d, p, k = d·(1 + p) and B replicates standing for its lengths."""
     return field(metadata={"shape": shape}, default=default)
@@ -130,6 +146,11 @@ class Record:
     digest: str
     design: SavedDesign
     versions: dict[str, str]
+    status: str | None = _since(2, None)
+    n_set_aside: Count = _since(2, 0)
+    kept_weight: float = _since(2, 1.0)
+    terms: list[SavedTerm] | None = _since(2, None)
+    screen: SavedScreen | None = _since(2, None)
     replicates: Count | None = None
     bootstrap: SavedBootstrap | None = None
     draws: Floats | None = _array("B", "d", "p", default=None)
@@ -153,7 +174,11 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         """The fit as plain lists, numbers and text. A number that is not finite becomes None."""
-        return {item.name: plain(getattr(self, item.name)) for item in fields(self)}
+        return {
+            item.name: plain(getattr(self, item.name))
+            for item in fields(self)
+            if item.metadata.get("since", 1) <= self.format_version
+        }
 
     def to_json(self) -> str:
         """The text that `save` writes."""

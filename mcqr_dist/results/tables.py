@@ -54,6 +54,9 @@ def facts(fit: Record) -> list[str]:
     check = fit.certificate
     return [
         rows_used(fit.n_rows, fit.n_dropped, fit.dropped),
+        f"Set aside as gross errors: {fit.n_set_aside:,} of those rows."
+        if fit.screen
+        else "Set aside as gross errors: none, since rows were not screened.",
         f"{'Converged' if fit.converged else 'NOT CONVERGED'} after {fit.passes} passes, by {stage}: "
         f"moment residual {check['moment_residual']:.2g} standard errors, "
         f"marginal error {check['marginal_residual']:.2g}, duality gap {check['duality_gap']:.2g}.",

@@ -7,12 +7,13 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.journal import journalled
-from mcqr_dist.execution.passes import Search, ask
+from mcqr_dist.execution.passes import Search, ask, together
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
+from mcqr_dist.model.problem import Location
 from mcqr_dist.products import inner
 from mcqr_dist.solvers.newton import Evaluation, minimise
-from mcqr_dist.solvers.stopping import Status
+from mcqr_dist.solvers.stopping import Status, worst
 
 _LEAST_TOL = 1e-4  # the softened tip moves the centre by more than this
 _MAX_PASSES = 200  # it takes under twenty, and `max_passes` is for the slopes
@@ -27,16 +28,16 @@ class LocationSums(NamedTuple):
 
 @dataclass(frozen=True)
 class LocationQuery:
-    """The mean of √(‖r - centre‖² + softening²), and its derivatives in the centre (d,)."""
+    """The mean of √(‖r - centre‖² + softening²), and its derivatives in the centre."""
 
-    slopes: Floats  # (d, p)
-    centre: Floats
-    softening: float
+    location: Location
+    slopes: Floats  # (k, p), of the location's responses
+    centre: Floats  # (k,)
 
     def signs(self, rows: Residuals) -> tuple[Floats, Floats]:
         """Each row's direction from the centre (d, n), and its softened distance."""
         signs = self.slopes @ rows.z
-        return signs, _point(rows.y, signs, self.centre, self.softening)
+        return signs, _point(rows.y[self.location.columns], signs, self.centre, self.location.softening)
 
     def __call__(self, rows: Residuals) -> LocationSums:
         signs, distances = self.signs(rows)
@@ -62,16 +63,24 @@ def _point(pilot: Floats, moves: Floats, centre: Floats, softening: float) -> Fl
     return distances
 
 
-def find_centre(slopes: Floats, start: Floats, softening: float, n: float, tol: float) -> Search[tuple[Floats, Status]]:
-    """The spatial median (d,) of the residuals under these slopes (d, p), and why the search stopped."""
-    d = len(start)
+def find_centre(
+    locations: list[Location], slopes: Floats, start: Floats, n: float, tol: float
+) -> Search[tuple[Floats, Status]]:
+    """The spatial medians (d,) of the residuals under these slopes (d, p), and why the search stopped."""
+    searches = [_median(place, slopes[place.columns], start[place.columns], n, tol) for place in locations]
+    centres, statuses = zip(*(yield from together(searches)), strict=True)
+    return np.concatenate(centres), worst(*statuses)
+
+
+def _median(location: Location, slopes: Floats, start: Floats, n: float, tol: float) -> Search[tuple[Floats, Status]]:
+    k, unit = len(start), max(1.0, location.softening)  # a wide softening shrinks the signs by as much
 
     def evaluate(centre: Floats) -> Search[Evaluation[None]]:
-        sums = yield from ask(LocationQuery(slopes, centre, softening))
-        return Evaluation(centre, sums.value, sums.gradient, sums.hessian, None)
+        sums = yield from ask(LocationQuery(location, slopes, centre))
+        return Evaluation(centre, sums.value / unit, sums.gradient / unit, sums.hessian / unit, None)
 
     def done(here: Evaluation[None]) -> bool:
-        return float(np.sqrt(n * d) * np.linalg.norm(here.gradient)) <= max(tol, _LEAST_TOL)
+        return float(np.sqrt(n * k) * unit**2 * np.linalg.norm(here.gradient)) <= max(tol, _LEAST_TOL)
 
-    end, status = yield from minimise(evaluate, start, np.eye(d) / np.sqrt(d), done, _MAX_PASSES)
+    end, status = yield from minimise(evaluate, start, np.eye(k) / np.sqrt(k) / unit**2, done, _MAX_PASSES)
     return end.point, status

@@ -10,7 +10,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.execution.passes import Search, ask, slabs
 from mcqr_dist.model.pilot import Residuals, scales_of
-from mcqr_dist.model.problem import Problem
+from mcqr_dist.model.problem import Location, Problem
 from mcqr_dist.model.terms import make_terms
 from mcqr_dist.options import ModelOptions, completed
 from mcqr_dist.progress import Listener, Progress
@@ -37,7 +37,9 @@ class SpatialQuery:
         return add_all(*(self._sums(slab) for slab in slabs(rows, self.coefficients.size)))
 
     def _sums(self, rows: Residuals) -> LocationSums:
-        signs, distances = LocationQuery(self.coefficients[:, 1:], self.coefficients[:, 0], self.softening).signs(rows)
+        signs, distances = LocationQuery(
+            Location(slice(None), self.softening), self.coefficients[:, 1:], self.coefficients[:, 0]
+        ).signs(rows)
         design = np.vstack([np.ones(len(rows)), rows.z])
         value = (rows.weights * distances) @ (1 + self.tilt @ signs)
         gradient = -((signs + self.tilt[:, None]) * rows.weights) @ design.T
@@ -56,16 +58,16 @@ def coordinatewise_cqr(problem: Problem, listener: Listener) -> tuple[Floats, St
     """
     d = len(problem.pilot.centre)
     levels = completed(ModelOptions, {"reference": "cube", "reference_size": QUANTILES + 1})
-    terms = make_terms(levels, np.zeros((d, d)), separate=True)
-    scaled = problem.scaled_by(scales_of(problem.pilot.whitener))
-    solution = solve(replace(scaled, terms=terms, blocks=None, n_distinct=problem.n_effective), None, listener)
+    terms = make_terms(levels, np.zeros((d, d)), n_fine=0)
+    scaled = problem.scaled_by(scales_of(problem.pilot.whitener), terms)
+    solution = solve(replace(scaled, n_distinct=problem.n_effective), None, listener)
     return scaled.in_data_units(solution.slopes, solution.centre)[:, 1:], solution.status
 
 
 def spatial_quantile(problem: Problem, tilt: Floats, listener: Listener) -> tuple[Floats, Status]:
     """Minimise the mean of ‖r‖ + tilt·r in the responses' own units. With no tilt it is the spatial median."""
     (d, p), options, passes = problem.pilot.slopes.shape, problem.options, count(1)
-    scaled = problem.scaled_by(np.full(d, np.linalg.norm(problem.pilot.colour(), 2)))
+    scaled = problem.scaled_by(np.full(d, np.linalg.norm(problem.pilot.colour(), 2)), [])
 
     def evaluate(softening: float, point: Floats) -> Search[Evaluation[None]]:
         sums = yield from ask(SpatialQuery(point.reshape(d, 1 + p), tilt, softening))

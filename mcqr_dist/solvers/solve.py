@@ -68,17 +68,21 @@ def solve(problem: Problem, start: Solution | None = None, listener: Listener = 
     rules = [StoppingRule(term, n, tol, options["max_passes"]) for term in problem.terms]
     starts = _from_samples(problem, rules, stages) if start is None else start.wide
     wide = stages.run(PRICES, problem.rows, partial(_widely, problem), rules, starts)
-    if problem.blocks is None:
-        narrowed = stages.run(PRICES, problem.rows, partial(_narrowly, problem), rules, wide)
-        terms, smoothings = [end.solution for end in narrowed], [end.smoothing for end in narrowed]
-    else:
-        terms = stages.run(BLOCKS, problem.blocks, partial(match_blocks, options["block_size"]), rules, wide)
-        smoothings = [Smoothing(0.0)] * len(terms)
+    shared = [at for at, term in enumerate(problem.terms) if not problem.is_exact(term)]
+    ends = dict(
+        zip(shared, stages.run(PRICES, problem.rows, partial(_narrowly, problem), rules, wide, shared), strict=True)
+    )
+    smoothings = [ends[at].smoothing if at in ends else Smoothing(0.0) for at in range(len(rules))]
+    finished = {at: end.solution for at, end in ends.items()}
+    if problem.blocks is not None:
+        exact, search = [at for at in range(len(rules)) if at not in ends], partial(match_blocks, options["block_size"])
+        finished.update(zip(exact, stages.run(BLOCKS, problem.blocks, search, rules, wide, exact), strict=True))
+    terms = [finished[at] for at in range(len(rules))]
 
     listener(Progress("intercept"))
     slopes = np.vstack([term.slopes for term in terms])
     guess = np.zeros(len(slopes)) if start is None else start.centre
-    [(centre, centred)] = problem.rows.run([find_centre(slopes, guess, problem.softening, n, options["tol"])])
+    [(centre, centred)] = problem.rows.run([find_centre(problem.locations, slopes, guess, n, options["tol"])])
     # Far residuals were clipped around the pilot, which is harmless only while the fit stays near it.
     near = np.abs(slopes).max() < CLIP / 100 or not problem.sample.stretch.any()
     status = worst(*(term.status for term in terms), centred, "converged" if near else "far from the pilot")
@@ -102,6 +106,7 @@ class _Stages:
         search: Callable[[StoppingRule, S], Search[R]],
         rules: Sequence[StoppingRule],
         starts: Sequence[S],
+        only: Sequence[int] | None = None,
     ) -> list[R]:
         moments: dict[int, float] = {}
 
@@ -112,8 +117,9 @@ class _Stages:
                 self.history.append(progress)
             self.listener(progress)
 
-        watched = [replace(rule, callback=partial(moments.__setitem__, at)) for at, rule in enumerate(rules)]
-        return rows.run([search(rule, start) for rule, start in zip(watched, starts, strict=True)], report)
+        chosen = range(len(rules)) if only is None else only
+        searches = [search(replace(rules[at], callback=partial(moments.__setitem__, at)), starts[at]) for at in chosen]
+        return rows.run(searches, report)
 
 
 def _from_samples(problem: Problem, rules: list[StoppingRule], stages: _Stages) -> list[SmoothedSolution]:
@@ -124,7 +130,7 @@ def _from_samples(problem: Problem, rules: list[StoppingRule], stages: _Stages) 
     gaussian_prices = [np.sum(term.points**2, axis=1) / 2 for term in problem.terms]
     block = Passes(bare.thinned(min(m, _PILOT_ROWS), seed))
     starts = stages.run("pilot block", block, _pilot_block, rules, gaussian_prices)
-    sizes, size = [len(sample)] if len(sample) < problem.moments.n_rows else [], len(sample)
+    sizes, size = [len(sample)] if len(problem.unscreened) < problem.moments.n_rows else [], len(sample)
     while (size := size // _RUNG_RATIO) >= _ROWS_PER_POINT * m:
         sizes.insert(0, size)
     for size in sizes:
@@ -161,7 +167,7 @@ def _roughly(n: int, p: int, rule: StoppingRule, start: SmoothedSolution) -> Sea
 def _widely(problem: Problem, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
     """Solve under the smoothing that the standard errors need. On large data that is the estimate's too."""
     wide, last = for_errors(rule.term, problem.n_distinct), _last_smoothing(problem, rule, start)
-    if problem.blocks is None and wide.is_close_to(last):
+    if not problem.is_exact(rule.term) and wide.is_close_to(last):
         return continuation(rule, start, last, other_rows=True)
     tol = max(rule.tol, float(np.clip(problem.n_distinct / _ROUGH_ROWS, *_ROUGH_TOLS)))
     return continuation(replace(rule, tol=tol), start, wide, other_rows=True)

@@ -15,7 +15,7 @@ from mcqr_dist.transport.shared import assign
 _ROWS_PER_SLOPE = 25  # for each dimension
 
 
-class Cells(NamedTuple):
+class TransportMap(NamedTuple):
     points: Floats  # (m, k)
     prices: Floats  # (m,)
     centres: Floats  # (m, k)
@@ -44,7 +44,7 @@ def cell_of(residuals: Floats, points: Floats, prices: Floats) -> Integers:
     return cells
 
 
-def fit_cells(residuals: Floats, cell: Integers, points: Floats, prices: Floats) -> Cells:
+def fit_cells(residuals: Floats, cell: Integers, points: Floats, prices: Floats) -> TransportMap:
     """Regress the cells' medians on their points, around each point in turn."""
     (m, k), counts = points.shape, np.bincount(cell, minlength=len(points))
     starts, medians = np.cumsum(counts) - counts, np.empty((m, k))
@@ -71,4 +71,4 @@ def fit_cells(residuals: Floats, cell: Integers, points: Floats, prices: Floats)
     smoothed = weights @ medians + np.einsum("ja,jab->jb", points - weights @ points, stretch)
     trust = (counts / (counts + 5))[:, None]
     slopes = (vectors / values[:, None, :]) @ vectors.transpose(0, 2, 1)
-    return Cells(points, prices, trust * medians + (1 - trust) * smoothed, slopes)
+    return TransportMap(points, prices, trust * medians + (1 - trust) * smoothed, slopes)

@@ -1,0 +1,138 @@
+"""The sandwich's bread: how a sum of scores moves the slopes and the intercept, to first order."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from mcqr_dist.arrays import Floats
+from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.execution.passes import slabs
+from mcqr_dist.kernels import kernel
+from mcqr_dist.model.pilot import Residuals
+from mcqr_dist.model.problem import Problem
+from mcqr_dist.products import inner
+from mcqr_dist.solvers.intercept import LocationQuery
+from mcqr_dist.solvers.newton import solve_positive
+from mcqr_dist.solvers.semidual import PriceQuery, SmoothedSolution
+from mcqr_dist.solvers.solve import Solution
+
+_BANDWIDTH = 0.7  # times n^(-1/3): the window of the density in the spatial median's Hessian (benchmarks/coverage.py)
+_MOST_BLOCK_NOISE = 1.25  # blocks of 32 rows, the fewest allowed, stay under this
+_FEW_FADING = 4  # a lone row's weight soon stops changing, so the feedback of this many rows counts half
+_MOST_FEEDBACK = 0.5  # it may at most double a standard error
+
+
+class _Feedback(NamedTuple):
+    matrix: Floats  # (d·p, d·p): how the slopes' equation changes through the weights that are fading
+    squares: float  # of the rows' parts of its trace
+
+
+class BreadSums(NamedTuple):
+    location: Floats  # (d, d, 1 + p): the spatial medians' Hessian times (1, z)
+    feedback: _Feedback | None
+
+
+@dataclass(frozen=True)
+class BreadQuery:
+    """What the bread needs beyond the solver's own Hessian. It can share a pass with the scores."""
+
+    prices: list[PriceQuery]  # each term's solution under the smoothing for errors
+    locations: list[LocationQuery]
+    bandwidth: float
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution) -> "BreadQuery":
+        return cls(
+            [wide.query(term) for term, wide in zip(problem.terms, solution.wide, strict=True)],
+            [LocationQuery(at, solution.slopes[at.columns], solution.centre[at.columns]) for at in problem.locations],
+            _BANDWIDTH * problem.n_distinct ** (-1 / 3),
+        )
+
+    def __call__(self, rows: Residuals) -> BreadSums:
+        return BreadSums(add_all(*map(self._location, slabs(rows, len(rows.y)))), self._feedback(rows))
+
+    def _location(self, rows: Residuals) -> Floats:
+        d = len(rows.y)
+        curvature, line = np.zeros((d, d, 1 + len(rows.z))), np.empty((d, len(rows)))
+        for query in self.locations:
+            softer = query.location._replace(softening=float(np.hypot(query.location.softening, self.bandwidth)))
+            signs, distances = replace(query, location=softer).signs(rows)
+            own, stiffness = curvature[softer.columns, softer.columns], rows.weights / distances
+            for a in range(len(signs)):
+                totals = _hessian_line(signs, stiffness, a, line)
+                own[a, : a + 1] = own[: a + 1, a] = np.column_stack([totals, inner(line[: a + 1], rows.z)])
+        return curvature
+
+    def _feedback(self, rows: Residuals) -> _Feedback | None:
+        """The pilot moves with the slopes. A row that it leaves behind loses weight, and so pulls it back less."""
+        if rows.fading is None or not rows.fading.any():
+            return None
+        fading, rows = rows.fading[rows.fading != 0], rows.where(rows.fading != 0)
+        matched = np.vstack([query.couple(rows)[1].matched for query in self.prices])
+        outwards = -rows.y * (rows.weights * fading / np.maximum(np.sum(rows.y**2, axis=0), 1.0))
+        scores, moves = ((part[:, None] * rows.z).reshape(-1, len(rows)) for part in (matched, outwards))
+        return _Feedback(scores @ moves.T, float(np.sum(np.sum(scores * moves, axis=0) ** 2)))
+
+
+@kernel
+def _hessian_line(signs: Floats, stiffness: Floats, a: int, out: Floats) -> Floats:
+    """Write line `a` of each row's Hessian, up to its diagonal, and return the sums over the rows."""
+    totals = np.empty(a + 1)
+    for b in range(a + 1):
+        total = 0.0
+        for i in range(len(stiffness)):
+            out[b, i] = value = stiffness[i] * ((a == b) - signs[a, i] * signs[b, i])
+            total += value
+        totals[b] = total
+    return totals
+
+
+def gain(problem: Problem, solution: Solution, sums: BreadSums) -> Floats:
+    """How much further the slopes (d·p) move than the minimiser of the smoothed loss under fixed weights does.
+
+    Screening feeds each move back through the weights, and random blocks add noise of their own.
+    """
+    sizes = [term.slopes.size for term in solution.terms]
+    noise = np.diag(np.repeat(_block_noise(problem, solution), sizes))
+    if sums.feedback is None:
+        return noise
+    root = block_diag(*(np.linalg.cholesky(_inverse_curvature(wide)) for wide in solution.wide))
+    matrix, squares = sums.feedback
+    count = np.trace(matrix) ** 2 / max(squares, 1e-300) * problem.n_distinct / problem.n_effective
+    values, vectors = np.linalg.eigh(root.T @ (matrix + matrix.T) @ root / 2 * count / (count + _FEW_FADING))
+    amplified = (vectors / (1 - np.clip(values, 0, _MOST_FEEDBACK))) @ vectors.T
+    return noise @ np.linalg.solve(root.T, (root @ amplified).T).T
+
+
+def bread(problem: Problem, solution: Solution, sums: BreadSums) -> Floats:
+    """From the scores of the slopes (d·p) and the spatial signs (d), to whitened moves (d, 1 + p), centres first."""
+    d, p = solution.slopes.shape
+    inverse = gain(problem, solution, sums) @ block_diag(*map(_inverse_curvature, solution.wide))
+    moves = np.zeros((d, 1 + p, d * p + d))
+    moves[:, 1:, : d * p] = inverse.reshape(d, p, -1)
+    drag = sums.location[:, :, 1:].reshape(d, d * p) @ moves[:, 1:].reshape(d * p, -1)
+    moves[:, 0] = solve_positive(sums.location[:, :, 0], np.eye(d, d * p + d, d * p) - drag)
+    return moves
+
+
+def _inverse_curvature(wide: SmoothedSolution) -> Floats:
+    curvature = wide.schur_complement()[1]
+    inverse = solve_positive(curvature, np.eye(len(curvature)))
+    return (inverse + inverse.T) / 2
+
+
+def _block_noise(problem: Problem, solution: Solution) -> list[float]:
+    """How much noisier the sum of block losses is than the full-sample loss whose scores are used.
+
+    A block ranks its rows less well, which lowers its loss by the same factor, and dither adds its variance.
+    """
+    return [
+        float(
+            np.clip(wide.solution.loss / max(end.loss, 1e-300), 1, _MOST_BLOCK_NOISE) * np.sqrt(1 + term.step**2 / 12)
+        )
+        if problem.options["method"] == "blocks" and problem.is_exact(term)
+        else 1.0
+        for term, wide, end in zip(problem.terms, solution.wide, solution.terms, strict=True)
+    ]
