@@ -137,7 +137,7 @@ def checkpoint_folder(out: Path) -> Iterator[Path]:
 
 def plain(value: Any) -> Any:
     """A value as JSON holds it: arrays become lists, and numbers that are not finite become None."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if hasattr(value, "tolist"):
         finite = value.dtype.kind != "f" or bool((abs(value) < math.inf).all())

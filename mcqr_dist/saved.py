@@ -7,7 +7,7 @@ from a dataclass's `__post_init__` is reported like a wrong type.
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, TypedDict, TypeVar
 
 import msgspec
 
@@ -74,6 +74,44 @@ class SavedScreen(TypedDict):
     n: Annotated[float, msgspec.Meta(gt=0)]
     by_harm: Vector
     lost: Vector
+
+
+class SavedCells(TypedDict):
+    points: list[Vector]
+    prices: Vector
+    centres: list[Vector]
+    slopes: list[list[Vector]]
+
+
+class SavedRamp(TypedDict):
+    """How one response's residuals change while a variable goes from `low` to `high`."""
+
+    response: Count
+    variable: str | Count  # a covariate's name, or the position of the response whose fitted value it is
+    low: float
+    high: float
+    centre: float
+    below: float  # in the logarithm of the scale on that side of the centre
+    above: float
+
+
+class SavedSpread(TypedDict):
+    """How the residuals' centre and scales follow x."""
+
+    start: list[Vector]  # for each response, its centre and log scales before any ramp
+    ramps: list[SavedRamp]
+
+
+class SavedTransport(TypedDict):
+    """What turns a residual into a rank, and a level into a region or intervals."""
+
+    whitener: list[Vector]
+    terms: list[SavedCells]
+    levels: Vector
+    radii: Vector
+    lower: NotRequired[list[Vector]]
+    upper: NotRequired[list[Vector]]
+    spread: NotRequired[SavedSpread]
 
 
 def read_saved(path: PathLike, declared: type[T], what: str, newest_version: int) -> T:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mcqr_dist.files import plain
+from mcqr_dist.inference.calibration import deferred_transport
 from mcqr_dist.inference.intervals import normal_interval
-from mcqr_dist.inference.regions import Region
 from mcqr_dist.inference.sandwich import Sandwich
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem
@@ -76,7 +76,7 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
             "interval": "normal",
         },
         least_squares=moments.least_squares(problem.covariates.columns),
-        transport=plain(_region(problem, solution).to_dict()),
+        transport=deferred_transport(problem, solution),
         design=plain({"mean": problem.basis.mean, "whitener": problem.basis.whitener}),
         history=[{"stage": step.stage, "moment_residual": step.moment} for step in solution.history],
         options=plain(saved_options(options) | {"weights": origin.weights, "groups": origin.groups}),
@@ -116,19 +116,6 @@ def _terms(responses: list[str], problem: Problem, solution: Solution) -> list[S
         }
         for term, smoothing, wide in zip(problem.terms, solution.smoothings, solution.wide, strict=True)
     ]
-
-
-def _region(problem: Problem, solution: Solution) -> Region:
-    """Calibrate on the sample's residuals, enlarged to what they would be had each row been left out."""
-    sample = problem.unscreened
-    white = (sample.y - solution.centre[:, None] - solution.slopes @ sample.z) * (
-        1 + np.minimum((1 + sample.squares) / problem.n_effective, 1)
-    )
-    terms = [
-        (term.points, end.prices - term.points @ solution.centre[term.columns])
-        for term, end in zip(problem.terms, solution.terms, strict=True)
-    ]
-    return Region.fit(problem.pilot.whitener, white, sample.weights, terms)
 
 
 def saved_options(options: FitOptions) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, json_text, plain, write_text
 from mcqr_dist.options import fit_options
-from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, SavedScreen, Vector, read_saved
+from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, SavedScreen, SavedTransport, Vector, read_saved
 
 FORMAT_VERSION = 2
 
@@ -73,22 +73,6 @@ class SavedDesign(TypedDict):
 
     mean: Vector
     whitener: list[Vector]
-
-
-class SavedCells(TypedDict):
-    points: list[Vector]
-    prices: Vector
-    centres: list[Vector]
-    slopes: list[list[Vector]]
-
-
-class SavedTransport(TypedDict):
-    """What turns a residual into a rank."""
-
-    whitener: list[Vector]
-    terms: list[SavedCells]
-    levels: Vector
-    radii: Vector
 
 
 class SavedTerm(TypedDict):
