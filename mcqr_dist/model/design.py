@@ -114,11 +114,17 @@ def moments(rows: Rows) -> Moments:
             x *= np.sqrt(weights)
         scatter = gram(x)
     squares = float(weights @ weights)
-    state = mix(rows.index, *(extra.view(np.uint64) for extra in (rows.weights, rows.groups) if extra is not None))
-    for values in (rows.x, rows.y):
-        _absorb(state, np.ascontiguousarray(values).view(np.uint64))
+    state = content_hashes(rows, rows.index, *(extra for extra in (rows.weights, rows.groups) if extra is not None))
     means = (rows.x[0] + mean, scatter, y_mean, cross)
     return Moments(n, rows.n_dropped, rows.reasons, weight, squares, *means, int(state.sum()))
+
+
+def content_hashes(rows: Rows, keys: Integers, *extras: Floats | Integers) -> Integers:
+    """A hash of each row's key, of the extras and of every bit of its x and y."""
+    state = mix(keys, *(extra.view(np.uint64) for extra in extras))
+    for values in (rows.x, rows.y):
+        _absorb(state, np.ascontiguousarray(values).view(np.uint64))
+    return state
 
 
 def centred(x: Floats, centre: Floats) -> Floats:
@@ -188,7 +194,8 @@ class Columns:
 
     def where(self, chosen: np.ndarray) -> Self:
         """As indexing by a mask, but each line of the result is contiguous."""
-        return replace(self, **{name: values.compress(chosen, axis=-1) for name, values in self.arrays().items()})
+        at = np.flatnonzero(chosen)
+        return replace(self, **{name: np.ascontiguousarray(values[..., at]) for name, values in self.arrays().items()})
 
     def with_weight(self) -> Self:
         return self if self.weights.all() else self.where(self.weights > 0)

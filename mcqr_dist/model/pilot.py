@@ -78,11 +78,6 @@ class Residuals(Columns):
         return float(np.sum(weighted[:, far] * self.y[columns, far] * self.stretch[far]))
 
 
-def residuals_under(pilot: PilotFit, rows: Columns) -> Residuals:
-    white = pilot.residuals(rows.z, rows.y)
-    return Residuals(**vars(replace(rows, y=white.values)), stretch=white.stretch)
-
-
 def turned(matrix: Floats, rows: Residuals) -> Residuals:
     """The residuals under another whitener, which is `matrix` times the one that they have."""
     return replace(rows, y=matrix @ rows.y)

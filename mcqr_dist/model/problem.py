@@ -1,12 +1,12 @@
 """The problem that the solvers are given, with every decision that went into it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
@@ -14,8 +14,8 @@ from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.execution.passes import Passes
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.dealing import keyed_by_content
-from mcqr_dist.model.design import Basis, Columns, Moments, as_columns, draw_sample
-from mcqr_dist.model.pilot import PilotFit, Residuals, residuals_under, scales_of, turned
+from mcqr_dist.model.design import Basis, Columns, Moments, as_columns, content_hashes, draw_sample
+from mcqr_dist.model.pilot import PilotFit, Residuals, scales_of, turned
 from mcqr_dist.model.redundancy import Covariates, independent_covariates
 from mcqr_dist.model.resolution import Marginals
 from mcqr_dist.model.screening import SET_ASIDE, Screen
@@ -24,7 +24,6 @@ from mcqr_dist.model.standardisation import Standardisation, pilot_rows, standar
 from mcqr_dist.model.terms import LINEAR_STEP, Term, make_terms, splits_coarse_responses
 from mcqr_dist.options import MAX_BLOCK_CELLS, ModelOptions, completed
 from mcqr_dist.progress import Progress
-from mcqr_dist.randomness import mix, rounded
 
 _SAMPLE_ROWS = 40_000  # the driver holds an eighth of the rows up to this many, or as many as the pilot needs
 # Up to this many rows times reference points, and coefficients in a term, exact matching is the faster way to finish.
@@ -54,7 +53,7 @@ class Problem:
     standardisation: Standardisation
     screen: Screen | None  # for covariates as they were read
     basis: Basis
-    pilot: PilotFit  # on z. Its whitener puts the coarse responses last.
+    pilot: PilotFit  # on x less the basis's mean. Its whitener puts the coarse responses last.
     terms: list[Term]
     locations: list[Location]
     rows: Passes[Residuals]  # under their screened weights, which may be zero
@@ -73,7 +72,7 @@ class Problem:
     def in_data_units(self, slopes: Floats, centre: Floats) -> Floats:
         """The intercepts and then the coefficients (d, 1 + p), for a whitened move away from the pilot."""
         colour = self.pilot.colour()
-        coef = (self.pilot.slopes + colour @ slopes) @ self.basis.whitener
+        coef = self.pilot.slopes + colour @ slopes @ self.basis.whitener
         return np.column_stack([self.pilot.centre + colour @ centre - coef @ self.basis.mean, coef])
 
     def spans_two_clusters(self, slopes: Floats) -> bool:
@@ -120,7 +119,8 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True) -
     sizes = pilot_rows(n_rows, len(moments.x_mean), dataset.width)
     size = max(min(n_rows // 8, _SAMPLE_ROWS), *sizes)
     draw = partial(draw_sample, moments, moments.sketch(dataset.source.covariates), size if n_rows > 2 * size else None)
-    drawn = dataset.rows.total(partial(draw, seed)).normalised()
+    drawn, distinct = dataset.rows.total(partial(_survey, partial(draw, seed)))
+    drawn, n_distinct = drawn.normalised(), n if distinct is None else min(n, distinct.count())
     first = drawn.thinned(sizes[0], seed)
     marginals = Marginals.of(first.z, first.weights)
     covariates = independent_covariates(first, marginals, dataset.source)
@@ -137,11 +137,11 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True) -
     )
     samples, whiten = (first, drawn.thinned(sizes[1], seed)), options["standardize"]
     screened = whiten and not options["keep_all_rows"]
-    found = standardise(samples, marginals, everything, n, whiten=whiten and correlated, screened=screened)
+    found = standardise(samples, marginals, everything, n_distinct, whiten=whiten and correlated, screened=screened)
     basis = Basis.of(found.gram, origin, moments.weight)
 
     shift = basis.mean - origin
-    pilot, steps, n_fine = _arranged(found, basis, shift, options)
+    pilot, steps, n_fine = _arranged(found, shift, options)
     terms, screen = make_terms(options, steps, n_fine), found.screen and found.screen.about(shift)
     weighed, blocks = partial(_weighed, basis, screen, pilot), None
     if options["method"] == "blocks":
@@ -151,8 +151,8 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True) -
     rows = dataset.passes(dataset.kept(source.map(weighed)), pilot, screen)
     if blocks is None and _is_small(n_rows, len(origin), terms, options):
         blocks = Passes(rows.total(Residuals.with_weight))
-    census = rows.total(_census) if screen or dataset.source.origin.groups else _Census(n_rows, 1.0, 1 / n, None)
-    n = min(n, census.weight**2 / census.squared_weight)
+    census = rows.total(_census) if screen else _Census(n_rows, 1.0, 1 / n)
+    kept_share = min(1.0, census.weight**2 / census.squared_weight / n)
     drawn = replace(drawn, z=drawn.z - shift[:, None])
     edges = [0] * bool(n_fine) + [*range(n_fine, len(steps) + 1)]
     return Problem(
@@ -174,23 +174,26 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True) -
         blocks=blocks,
         n_set_aside=n_rows - census.n_kept,
         kept_weight=min(census.weight * basis.weight / moments.weight, 1.0),
-        n_effective=n,
-        n_distinct=n if census.distinct is None else min(n, census.distinct.count()),
+        n_effective=n * kept_share,
+        n_distinct=n_distinct * kept_share,
     )
 
 
-def _arranged(
-    found: Standardisation, basis: Basis, shift: Floats, options: ModelOptions
-) -> tuple[PilotFit, Floats, int]:
-    """The pilot on z, each response's whitened resolution, and how many whitened responses come before the coarse."""
+def _survey(draw: Callable[[Rows], Columns], rows: Rows) -> tuple[Columns, "_Distinct | None"]:
+    return draw(rows), None if rows.groups is None else _Distinct(
+        np.unique(content_hashes(rows, rows.groups))[:_SKETCH]
+    )
+
+
+def _arranged(found: Standardisation, shift: Floats, options: ModelOptions) -> tuple[PilotFit, Floats, int]:
+    """The pilot on centred x, each response's whitened resolution, and how many responses are not split off."""
     (centre, slopes, whitener), widths = found.pilot, found.widths
     n_fine = len(centre)
     if not options["standardize"]:
         whitener, widths = np.eye(n_fine) / np.linalg.norm(found.pilot.colour(), 2), found.resolution.rounding_error
     elif splits_coarse_responses(options):
         whitener, n_fine = whitener[np.argsort(found.coarse, kind="stable")], int(np.sum(~found.coarse))
-    on_z = solve_triangular(basis.whitener, slopes.T, lower=True, trans="T").T
-    return PilotFit(centre + slopes @ shift, on_z, whitener), whitener * widths, n_fine
+    return PilotFit(centre + slopes @ shift, slopes, whitener), whitener * widths, n_fine
 
 
 def _weighed(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Rows) -> Residuals:
@@ -199,29 +202,28 @@ def _weighed(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Rows) -
 
 def _screened(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Columns) -> Residuals:
     """Weigh centred rows and whiten them. A row without weight moves to the origin, where it costs no digits."""
-    z = basis.whitener @ rows.z
-    if screen is None:
-        return residuals_under(pilot, replace(rows, z=z, squares=np.einsum("ij,ij->j", z, z)))
-    kept, fading = screen.judge(rows.z, rows.y)[:2]
-    gone, y = np.flatnonzero(kept < _NO_WEIGHT), rows.y.copy()
-    kept[gone], fading[gone], z[:, gone], y[:, gone] = 0, 0, 0, pilot.centre[:, None]
-    fading = (fading / np.maximum(kept, _NO_WEIGHT)).astype(np.float32)
-    squares, weights = np.einsum("ij,ij->j", z, z), rows.weights * kept
-    columns = Columns(z, y, weights, squares, rows.index, rows.groups, kept=kept.astype(np.float32), fading=fading)
-    return residuals_under(pilot, columns)
+    z, (y, norms, stretch) = basis.whitener @ rows.z, pilot.residuals(rows.z, rows.y)
+    weights, kept, fading = rows.weights, None, None
+    if screen is not None:
+        verdict = screen.weigh(rows.z, screen.measure(rows.z, norms))
+        gone = np.flatnonzero(verdict.kept < _NO_WEIGHT)
+        verdict.kept[gone], verdict.fading[gone], z[:, gone], y[:, gone] = 0, 0, 0, 0
+        weights, kept = weights * verdict.kept, verdict.kept.astype(np.float32)
+        fading = verdict.fading.astype(np.float32) / np.maximum(kept, _NO_WEIGHT)
+        stretch = stretch * (kept > 0) if stretch.any() else stretch
+    squares = np.einsum("ij,ij->j", z, z)
+    return Residuals(z, y, weights, squares, rows.index, rows.groups, stretch, kept=kept, fading=fading)
 
 
 class _Census(NamedTuple):
     n_kept: int
     weight: float
     squared_weight: float
-    distinct: "_Distinct | None"
 
 
 def _census(rows: Residuals) -> _Census:
     n_kept = len(rows) if rows.kept is None else int(np.count_nonzero(rows.kept >= SET_ASIDE))
-    distinct = None if rows.groups is None else _Distinct.of(rows, rows.groups)
-    return _Census(n_kept, float(rows.weights.sum()), float(rows.weights @ rows.weights), distinct)
+    return _Census(n_kept, float(rows.weights.sum()), float(rows.weights @ rows.weights))
 
 
 @dataclass(frozen=True)
@@ -229,11 +231,6 @@ class _Distinct:
     """Counts different rows from their smallest hashes: exactly up to 4,096, and to 2% beyond."""
 
     smallest: Integers
-
-    @classmethod
-    def of(cls, rows: Columns, groups: Integers) -> "_Distinct":
-        marks = (rounded(values, 24) for values in (rows.marks(), *rows.y))
-        return cls(np.unique(mix(groups, *marks))[:_SKETCH])
 
     def __add__(self, other: "_Distinct") -> "_Distinct":
         return _Distinct(np.union1d(self.smallest, other.smallest)[:_SKETCH])

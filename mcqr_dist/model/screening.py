@@ -6,7 +6,7 @@ if its size is absurd, or if its harm, (size - 2)·(1 + remoteness), is large an
 were size and remoteness independent. Heavy tails and skewed covariates do not meet the second condition.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from mcqr_dist.model.design import Columns, invert_gram
 from mcqr_dist.model.pilot import PilotFit
 from mcqr_dist.model.resolution import Marginals
 from mcqr_dist.saved import SavedScreen
+
+Share = TypeVar("Share", float, Floats)
 
 SET_ASIDE = 0.5  # a row that keeps less of its weight counts as set aside
 
@@ -31,9 +33,10 @@ _AGREEING = 3.0  # a remote row this close to the pilot joins it, so the pilot g
 _LEAST_SAY = 1e-4  # over its remoteness, so that the pilot still fits a level that has only remote rows
 _PILOT_VARIANCE = 2.0  # the pilot's, over that of least squares, allowing for the rows that it leaves out
 _MOST_DOUBT = 100.0  # caps the pilot's variance at a remote row, in units of the noise's
-_MAJORITY = (0.5, 0.7)  # a level that would lose this share of its rows keeps them
+_HALF, _MAJORITY = 0.5, 0.7  # a level that would lose more than half its rows begins to keep them
 
 _STEP, _LEAST_LOG, _BINS = 0.25, -4.0, 64  # the grid of log(size - 2), and from 0 that of log(1 + remoteness)
+_LAST = _BINS - 1.001
 _LOG_HARMS = _LEAST_LOG + _STEP * np.arange(2 * _BINS - 1)
 _WINDOW = np.bartlett(9)  # harms within a factor of about 2 are counted together
 _KNEE = 0.37  # makes a covariate's scale, at which z²/(z² + knee) averages 1/2, the standard deviation of a Gaussian
@@ -41,35 +44,33 @@ _LEAST_SCALE = 0.2  # times the median deviation
 _NUDGE = 1.1  # of a row's size, for the derivative of its weight
 
 
-def _fall(values: Floats) -> Floats:
-    """From 1 at 1 smoothly to 0 at 2."""
-    way = np.clip(values - 1, 0, 1)
-    return 1 - way * way * (3 - 2 * way)
-
-
 class Verdict(NamedTuple):
     """What a screen makes of each row."""
 
     kept: Floats  # the share of its weight
     fading: Floats  # the derivative of that in the logarithm of its residual
-    size: Floats
-    remoteness: Floats
     say: Floats  # the share of its weight in the pilot, which a remote row gets only by agreeing with it
 
 
-def _typical(remoteness: Floats) -> Floats:
-    typical, far = np.ones(len(remoteness)), np.flatnonzero(remoteness > _REMOTE)
-    typical[far] = np.maximum(_fall(remoteness[far] / _REMOTE), _LEAST_SAY / remoteness[far])
-    return typical
+class Measures(NamedTuple):
+    distance: Floats  # the root-mean-square whitened residual
+    size: Floats  # the same, allowing for the pilot's own error at a remote row
+    remoteness: Floats
+    typical: Floats  # from 1 for a row that is not remote, to nearly 0
 
 
 class Counts(NamedTuple):
     """The rows' weight on grids of logarithms."""
 
     harms: Floats
-    sizes: Floats  # of the rows that are not remote, by size - 2
+    sizes: Floats  # of the typical rows, by size - 2
     typical: float  # all such rows, whatever their size
     remoteness: Floats  # by 1 + remoteness
+
+    @classmethod
+    def of(cls, measures: Measures, weights: Floats) -> "Counts":
+        logs = np.log1p(np.minimum(measures.remoteness, 1e30).astype(np.float32))
+        return cls(*_histograms(measures.size, logs, weights, measures.typical))
 
 
 class ScreenSums(NamedTuple):
@@ -83,12 +84,6 @@ class ScreenSums(NamedTuple):
 def newton_steps(equations: Floats) -> Floats:
     """For each covariate, the step (2, p) of its centre, in scales, and of the logarithm of its scale."""
     return np.clip(equations[::2] / np.maximum(equations[1::2], 1e-12), -1, 1)
-
-
-def _count(size: Floats, remoteness: Floats, weights: Floats) -> Counts:
-    typical = weights * _typical(remoteness)
-    harms, sizes, remote = _histograms(size, remoteness, weights, typical)
-    return Counts(harms, sizes, typical.sum(), remote)
 
 
 class Screen(NamedTuple):
@@ -129,51 +124,27 @@ class Screen(NamedTuple):
         saved: SavedScreen = plain(self._asdict() | {"pilot": self.pilot._asdict()})
         return saved
 
-    def typical(self, z: Floats) -> Floats:
-        """From 1 for the rows (p, n) that are not remote, to nearly 0."""
-        return _typical(_remoteness(z, self.centres, 1 / self.scales)[0])
-
     def judge(self, z: Floats, y: Floats) -> Verdict:
         """For covariates (p, n) and responses (d, n)."""
-        return self._weigh(z, *self._measure(z, y))
+        return self.weigh(z, self.measure(z, self.pilot.residuals(z, y).squares))
 
-    def calibrated_on(self, rows: Columns) -> tuple["Screen", Verdict]:
-        """The screen recalibrated on these rows, and its verdict on them."""
-        distance, size, remoteness = self._measure(rows.z, rows.y)
-        screen = self.recalibrated(_count(size, remoteness, rows.weights))
-        return screen, screen._weigh(rows.z, distance, size, remoteness)
+    def measure(self, z: Floats, squares: Floats) -> Measures:
+        """`squares` holds the squared norms of the whitened residuals from the pilot."""
+        return Measures(*_measure(z, squares, len(self.pilot.centre), self.centres, 1 / self.scales, self.n))
 
-    def _measure(self, z: Floats, y: Floats) -> tuple[Floats, Floats, Floats]:
-        """Each row's root-mean-square whitened residual, its size and its remoteness."""
-        remoteness, squares = _remoteness(z, self.centres, 1 / self.scales)
-        distance = np.sqrt(self.pilot.residuals(z, y).squares / len(y))
-        # A remote row that follows the model is only as far from the pilot as the pilot is uncertain there.
-        doubt = 1 + np.minimum(_PILOT_VARIANCE / self.n * squares, _MOST_DOUBT)
-        return distance, distance / np.sqrt(doubt), remoteness
-
-    def _weigh(self, z: Floats, distance: Floats, size: Floats, remoteness: Floats) -> Verdict:
-        kept, fading = np.ones(len(size)), np.zeros(len(size))
-        at = np.flatnonzero((size - _USUAL_SIZE) * (1 + remoteness) > _HARM / 2)
-        if len(at):
-            lower, kept[at], higher = (self._kept(size[at] * by, remoteness[at]) for by in (1 / _NUDGE, 1, _NUDGE))
-            lost, (low, high) = self.lost[0] + self.lost[1:] @ z[:, at], _MAJORITY
-            liable = 1 - (1 - _fall(1 + (lost - low) / (high - low))) * _fall(remoteness[at] / _HARM)
-            kept[at], fading[at] = 1 - liable * (1 - kept[at]), liable * (higher - lower) / (2 * np.log(_NUDGE))
-        say, far = kept.copy(), np.flatnonzero(remoteness > _REMOTE)
-        say[far] *= np.maximum(_typical(remoteness[far]), _fall(distance[far] / _AGREEING))
-        return Verdict(kept, fading, size, remoteness, say)
-
-    def _kept(self, size: Floats, remoteness: Floats) -> Floats:
-        log_size = np.log(np.maximum(size - _USUAL_SIZE, 1e-9))
-        log_harm = log_size + np.minimum(np.log1p(remoteness), _STEP * (_BINS - 1))
-        return _fall(size / _ABSURD_SIZE) * np.interp(log_harm, _LOG_HARMS, self.by_harm)
+    def weigh(self, z: Floats, measures: Measures) -> Verdict:
+        return Verdict(*_weigh(z, *measures, self.by_harm, self.lost))
 
     def equations(self, rows: Columns, verdict: Verdict) -> Floats:
         return _equations(rows.z, rows.weights * verdict.kept, self.centres, 1 / self.scales, self.atoms)
 
-    def sums(self, rows: Columns, verdict: Verdict) -> ScreenSums:
-        counts = _count(verdict.size, verdict.remoteness, rows.weights)
-        return ScreenSums(self.equations(rows, verdict), counts, -float(rows.weights @ verdict.fading))
+    def sums(self, rows: Columns, measures: Measures, verdict: Verdict) -> ScreenSums:
+        fading = -float(rows.weights @ verdict.fading)
+        return ScreenSums(self.equations(rows, verdict), Counts.of(measures, rows.weights), fading)
+
+    def undecided(self, counts: Counts) -> float:
+        """The weight of the rows whose harm leaves them between kept and set aside."""
+        return float(counts.harms @ (4 * self.by_harm * (1 - self.by_harm)))
 
     def recentred(self, equations: Floats, spread: Floats) -> "Screen":
         """One Newton step for each covariate's centre and scale."""
@@ -190,18 +161,20 @@ class Screen(NamedTuple):
 
     def sparing_levels(self, rows: Columns) -> "Screen":
         """Most of a level cannot be in error: its rows are few and split, or merely noisier than the others."""
-        verdict, levels = self.judge(rows.z, rows.y), np.flatnonzero(np.isinf(self.scales))
-        if len(levels) == 0 or verdict.kept.min() > SET_ASIDE:
+        if len(levels := np.flatnonzero(np.isinf(self.scales))) == 0:
+            return self
+        measures = self.measure(rows.z, self.pilot.residuals(rows.z, rows.y).squares)
+        if (kept := self.weigh(rows.z, measures).kept).min() > SET_ASIDE:
             return self
         design = np.vstack([np.ones(len(rows)), rows.z[levels]])
-        weighted = design * (rows.weights * _typical(verdict.remoteness))
+        weighted = design * (rows.weights * measures.typical)
         lost = np.zeros(len(self.lost))
-        lost[np.r_[0, 1 + levels]] = invert_gram(weighted @ design.T) @ weighted @ (1 - verdict.kept)
+        lost[np.r_[0, 1 + levels]] = invert_gram(weighted @ design.T) @ (weighted @ (1 - kept))
         return self._replace(lost=lost)
 
     def culprits(self, z: Floats) -> np.ndarray:
         """The covariate that makes each of the rows (p, n) remote, or -1 if the row is not."""
-        remote = _remoteness(z, self.centres, 1 / self.scales)[0] > 2 * _REMOTE
+        remote = self.measure(z, np.zeros(z.shape[1])).remoteness > 2 * _REMOTE
         return np.where(remote, np.argmax(np.abs(z.T - self.centres) / self.scales, axis=1), -1)
 
     def about(self, origin: Floats) -> "Screen":
@@ -212,61 +185,109 @@ class Screen(NamedTuple):
 
 
 @kernel
-def _remoteness(z: Floats, centres: Floats, inverse_scales: Floats) -> tuple[Floats, Floats]:
-    """The larger of a row's mean and its largest squared standardised covariate, each over its typical value.
+def _fall(value: Share) -> Share:
+    """From 1 at 1 smoothly to 0 at 2."""
+    way = np.minimum(np.maximum(value - 1.0, 0.0), 1.0)
+    return 1 - way * way * (3 - 2 * way)
 
-    Also returns the sum of those squares.
-    """
-    total, largest, count = np.zeros(z.shape[1]), np.zeros(z.shape[1]), 0
+
+@kernel
+def _measure(z: Floats, squares: Floats, d: int, centres: Floats, inverse_scales: Floats, n: float) -> Floats:
+    """Remoteness is the larger of a row's mean and its largest squared standardised covariate, over what is usual."""
+    out, count = np.zeros((4, len(squares))), 0
+    distance, size, largest, total = out[0], out[1], out[2], out[3]
     for j in range(len(z)):
         if inverse_scales[j] > 0:
             count += 1
-            for i in range(z.shape[1]):
-                square = min(((z[j, i] - centres[j]) * inverse_scales[j]) ** 2, 1e280)
+            line, centre, inverse = np.ascontiguousarray(z[j]), centres[j], inverse_scales[j]  # so it can use vectors
+            for i in range(len(line)):
+                square = min(((line[i] - centre) * inverse) ** 2, 1e280)
                 total[i] += square
                 largest[i] = max(largest[i], square)
     count = max(count, 1)
-    typical_largest = 1 + 1.3 * np.log(count)  # the mean of the largest of so many squared Gaussians, within 5%
-    for i in range(len(total)):
-        largest[i] = max(largest[i] / typical_largest, total[i] / count)
-    return largest, total
+    usual_largest = 1 + 1.3 * np.log(count)  # the mean of the largest of so many squared Gaussians, within 5%
+    for i in range(len(squares)):
+        # A remote row that follows the model is only as far from the pilot as the pilot is uncertain there.
+        doubt = 1 + min(_PILOT_VARIANCE / n * total[i], _MOST_DOUBT)
+        distance[i], size[i] = np.sqrt(squares[i] / d), np.sqrt(squares[i] / (d * doubt))
+        largest[i] = remoteness = max(largest[i] / usual_largest, total[i] / count)
+        total[i] = max(_fall(remoteness / _REMOTE), _LEAST_SAY / max(remoteness, 1.0))
+    return out
+
+
+@kernel
+def _weigh(
+    z: Floats, distance: Floats, size: Floats, remoteness: Floats, typical: Floats, by_harm: Floats, lost: Floats
+) -> Floats:
+    out = np.empty((3, len(size)))
+    kept, fading, say = out[0], out[1], out[2]
+    for i in range(len(size)):
+        kept[i], fading[i], say[i] = 1.0, 0.0, max(typical[i], _fall(distance[i] / _AGREEING))
+    for i in range(len(size)):
+        if (size[i] - _USUAL_SIZE) * (1 + remoteness[i]) > _HARM / 2:
+            share = lost[0]
+            for j in range(len(z)):
+                share += lost[1 + j] * z[j, i]
+            liable = 1 - (1 - _fall(1 + (share - _HALF) / (_MAJORITY - _HALF))) * _fall(remoteness[i] / _HARM)
+            kept[i] = 1 - liable * (1 - _kept(size[i], remoteness[i], by_harm))
+            change = _kept(size[i] * _NUDGE, remoteness[i], by_harm) - _kept(size[i] / _NUDGE, remoteness[i], by_harm)
+            fading[i] = liable * change / (2 * np.log(_NUDGE))
+            say[i] *= kept[i]
+    return out
+
+
+@kernel
+def _kept(size: float, remoteness: float, by_harm: Floats) -> float:
+    if size >= 2 * _ABSURD_SIZE:
+        return 0.0
+    place = _size_place(size) + min(np.log1p(remoteness) / _STEP, _LAST)
+    below = int(place)
+    return _fall(size / _ABSURD_SIZE) * (by_harm[below] + (place - below) * (by_harm[below + 1] - by_harm[below]))
+
+
+@kernel
+def _size_place(size: float) -> float:
+    return min(max((np.log(max(size - _USUAL_SIZE, 1e-9)) - _LEAST_LOG) / _STEP, 0.0), _LAST)
 
 
 @kernel
 def _equations(z: Floats, weights: Floats, centres: Floats, inverse_scales: Floats, atoms: Floats) -> Floats:
     """A smooth median and median deviation of each covariate: with s = z/√(z² + knee), s averages 0 and s² 1/2."""
-    out = np.zeros((4, len(z)))
+    out, one, far = np.zeros((4, len(z))), np.float32(1), np.float32(1e6)
+    light = (weights * len(weights)).astype(np.float32)
     for j in range(len(z)):
         if inverse_scales[j] > 0:
-            sign = slope = excess = growth = 0.0
-            for i in range(z.shape[1]):
-                value = np.float32(min(max((z[j, i] - centres[j]) * inverse_scales[j], -1e6), 1e6))
-                inverse = np.float32(1) / np.sqrt(value * value + np.float32(_KNEE))
-                square, off = (value * inverse) ** 2, weights[i] * (z[j, i] != atoms[j])
-                sign += weights[i] * value * inverse
-                slope += weights[i] * (1 - square) * inverse
-                excess += off * (square - 0.5)
-                growth += off * 2 * square * (1 - square)
-            out[0, j], out[1, j], out[2, j], out[3, j] = sign, slope, excess, growth
-    return out
+            line, centre, inverse_scale, atom = np.ascontiguousarray(z[j]), centres[j], inverse_scales[j], atoms[j]
+            sign = slope = excess = growth = np.float32(0)
+            for i in range(len(line)):
+                value = min(max(np.float32((line[i] - centre) * inverse_scale), -far), far)
+                inverse = one / np.sqrt(value * value + np.float32(_KNEE))
+                square, off = (value * inverse) * (value * inverse), light[i] * np.float32(line[i] != atom)
+                sign += light[i] * value * inverse
+                slope += light[i] * (one - square) * inverse
+                excess += off * (square + square - one)
+                growth += off * square * (one - square)
+            out[0, j], out[1, j], out[2, j], out[3, j] = sign, slope, excess / 2, 2 * growth
+    return out / len(weights)
 
 
 @kernel
-def _histograms(size: Floats, remoteness: Floats, weights: Floats, typical: Floats) -> tuple[Floats, Floats, Floats]:
+def _histograms(size: Floats, logs: Floats, weights: Floats, typical: Floats) -> tuple[Floats, Floats, float, Floats]:
     """Each row's weight is split between the two nearest points of a grid, so the counts change smoothly."""
-    harms, sizes, remote, last = np.zeros(2 * _BINS - 1), np.zeros(_BINS), np.zeros(_BINS), _BINS - 1.001
+    harms, sizes, remote, total = np.zeros(2 * _BINS - 1), np.zeros(_BINS), np.zeros(_BINS), 0.0
     for i in range(len(size)):
-        across = min(np.log(np.float32(1 + min(remoteness[i], 1e30))) / _STEP, last)
+        across = min(logs[i] / _STEP, _LAST)
         _split(remote, across, weights[i])
+        total += weights[i] * typical[i]
         if size[i] > _USUAL_SIZE:
-            along = min(max((np.log(size[i] - _USUAL_SIZE) - _LEAST_LOG) / _STEP, 0.0), last)
-            _split(sizes, along, typical[i])
+            along = _size_place(size[i])
+            _split(sizes, along, weights[i] * typical[i])
             _split(harms, along + across, weights[i])
-    return harms, sizes, remote
+    return harms, sizes, total, remote
 
 
 @kernel
 def _split(counts: Floats, place: float, weight: float) -> None:
-    below = int(place)
+    below = np.uint32(place)
     counts[below] += weight * (1 + below - place)
-    counts[below + 1] += weight * (place - below)
+    counts[below + np.uint32(1)] += weight * (place - below)

@@ -5,9 +5,11 @@ of all the rows, which their order cannot move. Covariates are centred here but 
 bend the whitening.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,11 +18,13 @@ from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.execution.passes import Passes, slabs
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.design import Columns, design_gram, invert_gram
-from mcqr_dist.model.pilot import PilotFit, scales_of
+from mcqr_dist.model.pilot import PilotFit, Whitened, scales_of
 from mcqr_dist.model.resolution import Marginals, Resolution
-from mcqr_dist.model.screening import Screen, ScreenSums, Verdict, newton_steps
+from mcqr_dist.model.screening import Counts, Screen, ScreenSums, Verdict, newton_steps
 from mcqr_dist.model.terms import COARSE_STEP
 from mcqr_dist.products import gram, inner
+
+R = TypeVar("R")
 
 # The scale is an M-estimate: s/(s + knee) averages `level`, for s = ‖r‖²/d. These put the median norm near √d, and
 # hold while fewer than `level` of the rows are far.
@@ -40,6 +44,7 @@ _MAX_STEPS, _MAX_ROUNDS, _MAX_CORRECTIONS = 150, 30, 8
 # move by under a third of what is left, so this much keeps them within 0.1 standard errors (tests/test_invariance.py).
 _SAMPLE_NOISE, _FADING_PULL, _LEFT = 3.0, 8.0, 0.3
 _SAMPLE_ROWS, _ROWS_PER_COVARIATE = 4096, 30
+_ROWS_PER_ROOT, _SAMPLE_CELLS = 16, 2**22  # with 16·√n rows in the sample, one correction usually leaves little enough
 
 
 class Standardisation(NamedTuple):
@@ -63,7 +68,7 @@ class Standardisation(NamedTuple):
 def pilot_rows(n_rows: int, p: int, width: int) -> tuple[int, int]:
     """The rows on which to find the pilot, and those on which to refine it so that one correction is enough."""
     few = max(_SAMPLE_ROWS, _ROWS_PER_COVARIATE * p)
-    return few, max(few, min(n_rows // 150, int(30 * np.sqrt(n_rows)), 2**22 // width))
+    return few, max(few, min(int(_ROWS_PER_ROOT * np.sqrt(n_rows)), _SAMPLE_CELLS // width))
 
 
 def standardise(
@@ -103,7 +108,7 @@ def standardise(
 
     if everything is None:
         state = search.settle(state, _FINE)
-        kept = design_gram(sample.z, sample.weights * _verdict(state.screen, sample).kept)
+        kept = design_gram(sample.z, sample.weights * _verdict(state, sample).kept)
     else:
         state, search = search.settle(state, _ROUGH / 2), replace(search, sample=larger)
         if len(larger) > 2 * len(sample):
@@ -115,7 +120,11 @@ def standardise(
 class _State(NamedTuple):
     pilot: PilotFit
     screen: Screen | None
-    atom_shares: Floats
+    atom_shares: Floats = np.empty(0)
+    design: Floats = np.empty(
+        0
+    )  # the Gram matrix of (1, z) in the last least-squares step, under weights that sum to 1
+    inverse: Floats | None = None
 
 
 class _PilotSums(NamedTuple):
@@ -126,37 +135,40 @@ class _PilotSums(NamedTuple):
     level: Floats  # (d, 2, 2): off and at a response's atom, the sums of w·s/(s + knee) and of w
 
 
-def _verdict(screen: Screen | None, rows: Columns) -> Verdict:
-    ones = np.broadcast_to(1.0, len(rows))
-    return Verdict(ones, ones, ones, ones, ones) if screen is None else screen.judge(rows.z, rows.y)
+def _verdict(state: _State, rows: Columns) -> Verdict:
+    if state.screen is None:
+        return Verdict(np.ones(len(rows)), np.zeros(len(rows)), np.ones(len(rows)))
+    return state.screen.judge(rows.z, rows.y)
 
 
 def _pilot_sums(
-    pilot: PilotFit, joint: np.ndarray, atoms: Floats, rows: Columns, weights: Floats
+    residuals: Whitened, joint: np.ndarray, atoms: Floats, rows: Columns, weights: Floats
 ) -> tuple[_PilotSums, Floats]:
-    """Also returns the rows' weights in the least-squares step."""
-    white, squares, _ = pilot.residuals(rows.z, rows.y)
-    d, n = white.shape
+    """Also returns the rows' weights in the least-squares step. The residuals are used up."""
+    white, (d, n) = residuals.values, residuals.values.shape
     steps, near, level = np.empty(n), np.empty((1 + d, n)), np.zeros((d, 2, 2))
-    _weigh(white, squares, weights, joint, rows.y, atoms, steps, near, level)
-    return _PilotSums(np.column_stack([white.sum(axis=1), inner(white, rows.z)]), gram(near), level), steps
+    totals = _weigh(white, residuals.squares, weights, joint, rows.y, atoms, steps, near, level)
+    return _PilotSums(np.concatenate([totals, inner(white, rows.z)], axis=1), gram(near), level), steps
+
+
+def _in_slabs(query: Callable[[Columns], R], rows: Columns) -> R:
+    return add_all(*map(query, slabs(rows, 32 * len(rows.z))))
 
 
 def _all_sums(
-    state: _State, joint: np.ndarray, atoms: Floats, rows: Columns
-) -> tuple[_PilotSums, ScreenSums | None, Floats]:
+    pilot: PilotFit, screen: Screen | None, joint: np.ndarray, atoms: Floats, with_gram: bool, rows: Columns
+) -> tuple[_PilotSums, ScreenSums | None, Floats | None]:
     """The query of a correction. Its last result is the design's Gram matrix under the kept weights."""
-
-    def sums(slab: Columns) -> tuple[_PilotSums, ScreenSums | None, Floats]:
-        verdict = _verdict(state.screen, slab)
-        pilot = _pilot_sums(state.pilot, joint, atoms, slab, slab.weights * verdict.say)[0]
-        return (
-            pilot,
-            state.screen and state.screen.sums(slab, verdict),
-            design_gram(slab.z, slab.weights * verdict.kept),
-        )
-
-    return add_all(*map(sums, slabs(rows, 32 * len(rows.z))))
+    residuals, screened, kept, say = pilot.residuals(rows.z, rows.y), None, rows.weights, rows.weights
+    if screen is not None:
+        measures = screen.measure(rows.z, residuals.squares)
+        verdict = screen.weigh(rows.z, measures)
+        screened, kept, say = screen.sums(rows, measures, verdict), kept * verdict.kept, say * verdict.say
+    return (
+        _pilot_sums(residuals, joint, atoms, rows, say)[0],
+        screened,
+        design_gram(rows.z, kept) if with_gram else None,
+    )
 
 
 @kernel
@@ -170,10 +182,10 @@ def _weigh(
     steps: Floats,
     near: Floats,
     level: Floats,
-) -> None:
-    """Fill `near` with (1, r), faded for far rows, and then turn `white` into the weighted spatial signs."""
+) -> Floats:
+    """Fill `near` with (1, r), faded for far rows, turn `white` into the weighted spatial signs, and sum those."""
     (d, n), count = white.shape, joint.sum()
-    shared = np.zeros(n)
+    shared, totals = np.zeros(n), np.zeros((d, 1))
     for a in range(d):
         if joint[a]:
             for i in range(n):
@@ -183,9 +195,10 @@ def _weigh(
         near[0, i] = np.sqrt(weights[i]) / (1 + shared[i] / _FAR) ** 2
     for a in range(d):
         total = mass = tied_total = tied_mass = 0.0
+        line, atom, is_joint, signs = np.ascontiguousarray(y[a]), atoms[a], joint[a], 0.0
         for i in range(n):
-            size = shared[i] if joint[a] else white[a, i] ** 2
-            part, tied = weights[i] * size / (_KNEE + size), y[a, i] == atoms[a]
+            size = shared[i] if is_joint else white[a, i] ** 2
+            part, tied = weights[i] * size / (_KNEE + size), line[i] == atom
             total, mass = total + part, mass + weights[i]
             tied_total, tied_mass = tied_total + tied * part, tied_mass + tied * weights[i]
         level[a, 0, 0], level[a, 0, 1] = total - tied_total, mass - tied_mass
@@ -193,6 +206,9 @@ def _weigh(
         for i in range(n):
             near[1 + a, i] = near[0, i] * white[a, i]
             white[a, i] *= steps[i]
+            signs += white[a, i]
+        totals[a, 0] = signs
+    return totals
 
 
 @dataclass(frozen=True)
@@ -208,8 +224,9 @@ class _Search:
     def start(self, pilot: PilotFit, screen: Screen | None) -> _State:
         """Fit the rows that are not remote, whatever their residuals, and screen from there."""
         if screen is None:
-            return self._fit(pilot, self.sample.weights, _ROUGH, None, None)
-        state = self._fit(pilot, self.sample.weights * screen.typical(self.sample.z), _ROUGH, None, screen)
+            return self._fit(_State(pilot, None), self.sample.weights, _ROUGH)
+        typical = screen.measure(self.sample.z, np.zeros(len(self.sample))).typical
+        state = self._fit(_State(pilot, screen), self.sample.weights * typical, _ROUGH)
         state = self.settle(state, _ROUGH)
         return state._replace(screen=state.screen and state.screen.sparing_levels(self.sample))
 
@@ -218,51 +235,64 @@ class _Search:
         rows, before = self.sample, None
         for _ in range(_MAX_ROUNDS):
             if (screen := state.screen) is None or shift is not None:
-                verdict = _verdict(screen, rows)
+                verdict = _verdict(state, rows)
             else:
-                screen, verdict = screen.calibrated_on(rows)
-                state = state._replace(screen=screen)
+                measures = screen.measure(rows.z, state.pilot.residuals(rows.z, rows.y).squares)
+                screen = screen.recalibrated(Counts.of(measures, rows.weights))
+                state, verdict = state._replace(screen=screen), screen.weigh(rows.z, measures)
                 screen = screen.recentred(screen.equations(rows, verdict), self.spread)
             shares = np.array([verdict.kept, verdict.say])
             if before is not None and np.sum(np.abs(shares - before) @ rows.weights) < tolerance / 4:
                 break
-            state, before = self._fit(state.pilot, rows.weights * verdict.say, tolerance, shift, screen), shares
+            state, before = (
+                self._fit(state._replace(screen=screen), rows.weights * verdict.say, tolerance, shift),
+                shares,
+            )
         return state
 
     def correct(self, state: _State, everything: Passes[Columns], n: float) -> tuple[_State, Floats]:
-        """Solve the sample's equations again, shifted by how far they stand from those of all the rows."""
-        atoms, root = self.resolution.atom, np.sqrt(n)
+        """Solve the sample's equations again, shifted by how far they stand from those of all the rows.
+
+        Also returns the design's Gram matrix, from the first pass: whitening the covariates moves no estimate.
+        """
+        root, kept = np.sqrt(n), None
         for _ in range(_MAX_CORRECTIONS):
-            whole, screened, kept = everything.total(partial(_all_sums, state, self.joint, atoms))
-            weights = self.sample.weights * _verdict(state.screen, self.sample).say
-            part = _pilot_sums(state.pilot, self.joint, atoms, self.sample, weights)[0]
+            query = partial(_all_sums, state.pilot, state.screen, self.joint, self.resolution.atom, kept is None)
+            whole, screened, design = everything.total(partial(_in_slabs, query))
+            kept = design if kept is None else kept
+            part = self._sums(state.pilot, self.sample.weights * _verdict(state, self.sample).say)[0]
             shift = _PilotSums(*(of_all - of_sample for of_all, of_sample in zip(whole, part, strict=True)))
-            screen, before, fading, moved = state.screen, state.pilot, 0.0, 0.0
+            screen, before, fading, unsettled = state.screen, state.pilot, 0.0, 0.0
             if screen and screened:
-                screen = screen.recentred(screened.equations, self.spread).recalibrated(screened.counts)
-                fading, moved = screened.fading, float(np.abs(newton_steps(screened.equations)).max())
+                screen, fading = screen.recentred(screened.equations, self.spread), screened.fading
+                screen = screen.recalibrated(screened.counts)
+                unsettled = screen.undecided(screened.counts) * float(np.abs(newton_steps(screened.equations)).max())
             state = self.settle(state._replace(screen=screen), min(_CORRECTED, 0.1 / root), shift)
-            change = _distance(before, state.pilot, design_gram(self.sample.z, weights))
-            left = change * _SAMPLE_NOISE / np.sqrt(len(self.sample)) + max(change, moved) * _FADING_PULL * fading
-            if left * root < _LEFT:
+            shifted, turned = _distance(before, state.pilot, state.design)
+            left = turned * _SAMPLE_NOISE / np.sqrt(len(self.sample))
+            if root * max(left, _FADING_PULL * max(unsettled, fading * max(shifted, turned) / 3)) < _LEFT:
                 break
+        assert kept is not None
         return state, kept
 
-    def _fit(
-        self, pilot: PilotFit, weights: Floats, tolerance: float, shift: _PilotSums | None, screen: Screen | None
-    ) -> _State:
+    def _fit(self, state: _State, weights: Floats, tolerance: float, shift: _PilotSums | None = None) -> _State:
         """Iterate the pilot under fixed weights, and move the screen with it."""
-        change = np.inf
+        (pilot, screen, _, design, inverse), change = state, 0.0
         for _ in range(_MAX_STEPS):
-            sums, steps = _pilot_sums(pilot, self.joint, self.resolution.atom, self.sample, weights)
-            if change > _NEW_GRAM:
-                inverse_gram = invert_gram(design := design_gram(self.sample.z, steps))
+            sums, steps = self._sums(pilot, weights)
+            if change > _NEW_GRAM or inverse is None:
+                inverse = invert_gram(design := design_gram(self.sample.z, steps / steps.sum()))
             sums = sums if shift is None else add_all(sums, shift)
-            before, pilot = pilot, self._step(pilot, sums, inverse_gram)
-            if (change := _distance(before, pilot, design)) < tolerance:
+            before, pilot = pilot, self._step(pilot, sums, inverse / steps.sum())
+            if (change := max(_distance(before, pilot, design))) < tolerance:
                 break
         masses = sums.level[:, :, 1]
-        return _State(pilot, screen and screen._replace(pilot=pilot), np.clip(masses[:, 1] / masses.sum(axis=1), 0, 1))
+        shares = np.clip(masses[:, 1] / masses.sum(axis=1), 0, 1)
+        return _State(pilot, screen and screen._replace(pilot=pilot), shares, design, inverse)
+
+    def _sums(self, pilot: PilotFit, weights: Floats) -> tuple[_PilotSums, Floats]:
+        residuals = pilot.residuals(self.sample.z, self.sample.y)
+        return _pilot_sums(residuals, self.joint, self.resolution.atom, self.sample, weights)
 
     def _step(self, pilot: PilotFit, sums: _PilotSums, inverse_gram: Floats) -> PilotFit:
         colour, d, joint = pilot.colour(), len(pilot.centre), np.ix_(self.joint, self.joint)
@@ -289,9 +319,11 @@ class _Search:
         return PilotFit(pilot.centre + move[:, 0], pilot.slopes + move[:, 1:], root / (scales * units))
 
 
-def _distance(old: PilotFit, new: PilotFit, design: Floats) -> float:
-    """The root-mean-square change of a pilot's numbers, in whitened units, given the Gram matrix of (1, z)."""
+def _distance(old: PilotFit, new: PilotFit, design: Floats) -> tuple[float, float]:
+    """The root-mean-square changes of a pilot's fit and of its scatter, in whitened units."""
     moved = new.whitener @ np.column_stack([new.centre - old.centre, new.slopes - old.slopes])
     turned = new.whitener @ old.colour()
-    shifted = np.vdot(moved @ design, moved) / design[0, 0] / moved.size
-    return float(np.sqrt(max(shifted, np.mean((turned.T @ turned - np.eye(len(turned))) ** 2) / 4)))
+    shifted = np.vdot(moved @ design, moved) / moved.size
+    return math.sqrt(max(shifted, 0.0)), float(np.linalg.norm(turned.T @ turned - np.eye(len(turned)))) / (
+        2 * len(turned)
+    )
