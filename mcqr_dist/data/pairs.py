@@ -116,12 +116,21 @@ def response_names(found: list[str] | None, count: int) -> list[str]:
     return column_names(None if found == _numbered(count) else found, count, "Y")
 
 
-def column_order(found: list[str] | None, count: int, wanted: list[str], letter: str) -> list[int] | slice:
-    """Where an array holds a model's columns: by name if both have names, and otherwise by position."""
+def column_order(
+    found: list[str] | None, count: int, wanted: list[str], letter: str, among: list[str] | None = None
+) -> list[int] | slice:
+    """Where an array holds a model's columns: by name if both have names, and otherwise by position.
+
+    If they were selected from `among` others, an array without their names must have all of those.
+    """
+    if among is not None and among != wanted and not (found is not None and set(wanted) <= set(found)):
+        places = dict(zip(among, np.arange(count)[column_order(found, count, among, letter)].tolist(), strict=True))
+        return [places[name] for name in wanted]
     names, unnamed = column_names(found, count, letter), column_names(None, len(wanted), letter)
     for spelling in [wanted, _numbered(len(wanted))] if letter == "Y" and wanted == unnamed else [wanted]:
         if found is not None and set(spelling) <= set(names):
-            return slice(None) if names == spelling else [names.index(name) for name in spelling]
+            places = {name: at for at, name in enumerate(names)}
+            return slice(None) if names == spelling else [places[name] for name in spelling]
     if count == len(wanted) and (wanted == unnamed or names in (unnamed, _numbered(count))):
         return slice(None)
     raise InputError(f"{letter} has the columns {', '.join(names[:20])}, but the fit needs {', '.join(wanted[:20])}.")
