@@ -28,6 +28,7 @@ else:
     Client = ArrayLike = object
 
 MAX_COVARIATES = 1000
+MAX_CANDIDATES, MAX_CANDIDATE_SLOPES = 100_000, 1_000_000  # covariates to select from, and those times the responses
 MAX_RESPONSES = 64
 MAX_COEFFICIENTS = 4096  # the covariance holds the square of this
 MAX_REFERENCE_SIZE = 4096
@@ -225,15 +226,18 @@ def require_count(name: str, value: object, low: int, high: float = math.inf) ->
         raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
 
 
-def require_shape(covariates: int, responses: int) -> None:
-    """Refuse a model past the stated limits."""
+def require_shape(covariates: int, responses: int, wide: bool = False) -> None:
+    """Refuse a model past the stated limits. `wide` says that its covariates are only candidates."""
+    if responses < 1:
+        raise InputError("The model has no responses; it needs at least one.")
+    most_covariates, most_slopes = (
+        (MAX_CANDIDATES, MAX_CANDIDATE_SLOPES) if wide else (MAX_COVARIATES, MAX_COEFFICIENTS)
+    )
     for count, limit, what in (
-        (covariates, MAX_COVARIATES, "covariates"),
+        (covariates, most_covariates, "covariates"),
         (responses, MAX_RESPONSES, "responses"),
-        (covariates * responses, MAX_COEFFICIENTS, "coefficients (responses × covariates)"),
+        (covariates * responses, most_slopes, "coefficients (responses × covariates)"),
     ):
-        if count < 1:
-            raise InputError(f"The model has no {what}; it needs at least one.")
         if count > limit:
             raise InputError(f"The model has {count:,} {what}, and the limit is {limit:,}.")
 

@@ -60,7 +60,7 @@ class SavedEncoding(TypedDict):
 
 class SavedPilot(TypedDict):
     centre: Vector
-    slopes: list[Vector]
+    slopes: list[list[float]]
     whitener: list[Vector]
 
 
@@ -68,7 +68,7 @@ class SavedScreen(TypedDict):
     """What says which rows are set aside."""
 
     pilot: SavedPilot
-    centres: Vector
+    centres: list[float]
     scales: list[float | None]
     atoms: list[float | None]
     n: Annotated[float, msgspec.Meta(gt=0)]

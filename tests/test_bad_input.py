@@ -22,7 +22,6 @@ X, Y, _ = draw(200)
         ((X.astype(complex), Y), "real numbers"),
         ((X.astype(str), Y), "real numbers"),
         ((X[:, :, None], Y), "shape"),
-        ((X[:, :0], Y), "no covariates"),
         (X, "Expected a path"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import TypedDict, Unpack
 from mcqr_dist.data.converting import write_store
 from mcqr_dist.data.kinds import identify
 from mcqr_dist.data.open import encode_table
-from mcqr_dist.data.rows import too_few_rows
+from mcqr_dist.data.rows import SELECTION, too_few_rows
 from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.files import PathLike, guard_output, staged
 from mcqr_dist.options import DataOptions, fit_options, require_known
@@ -57,7 +57,7 @@ def convert(
     require_known(DataOptions, options, "A conversion's")
     model = fit_options(options)
     with ExitStack() as cleanup, staged(out, replace=False) as draft:
-        encoded = encode_table(identify(table, model), formula, model, cleanup, progress)
+        encoded = encode_table(identify(table, model), formula, model, cleanup, progress, SELECTION)
         n_rows, origin = write_store(draft, encoded, encoded.rows())
         if n_rows == 0:
             raise too_few_rows(0, len(encoded.covariates), origin.n_dropped, origin.reasons)

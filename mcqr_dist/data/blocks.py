@@ -26,6 +26,7 @@ class ModelColumns(NamedTuple):
     covariates: list[str]
     responses: list[str]
     encoding: SavedEncoding | None
+    among: list[str] | None = None  # all the columns of X, if the covariates were selected from them
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,10 @@ def _is_numbered_frame(data: object, model: ModelColumns) -> bool:
 
 def _encodes(stored: SavedEncoding | None, wanted: SavedEncoding) -> bool:
     """Whether a converted store holds a fit's covariates, of which the fit may have dropped some."""
-    return (
-        stored is not None
-        and stored | {"covariates": []} == wanted | {"covariates": []}
-        and all(covariate in stored["covariates"] for covariate in wanted["covariates"])
-    )
+    if stored is None or stored | {"covariates": []} != wanted | {"covariates": []}:
+        return False
+    held = {covariate["name"]: covariate for covariate in stored["covariates"]}
+    return all(held.get(covariate["name"]) == covariate for covariate in wanted["covariates"])
 
 
 def _from_matrices(holder: Holder, model: ModelColumns, responses: bool) -> Loads:
@@ -74,7 +74,8 @@ def _from_matrices(holder: Holder, model: ModelColumns, responses: bool) -> Load
         )
     wanted = {"X": model.covariates} | ({"Y": model.responses} if responses else {})
     opened = Matrices(holder, {name: holder.get(name) for name in [*wanted, *["rows"] * bool(holder.converted)]}, {})
-    orders = {name: column_order(opened.labels[name], opened.widths[name], wanted[name], name) for name in wanted}
+    among = {"X": model.among, "Y": None}
+    orders = {key: column_order(opened.labels[key], opened.widths[key], wanted[key], key, among[key]) for key in wanted}
 
     def block(run: NamedArrays) -> Block:
         x, y = as_matrix(run["X"])[:, orders["X"]], as_matrix(run["Y"])[:, orders["Y"]] if responses else None
@@ -87,7 +88,7 @@ def _from_matrices(holder: Holder, model: ModelColumns, responses: bool) -> Load
 
         return Block(run["rows"], x, y, values)
 
-    for load, inputs in opened.pieces(block, len(model.covariates)):
+    for load, inputs in opened.pieces(block, opened.widths["X"]):
         yield partial(load, *dask.compute(*inputs, scheduler=opened.client))
 
 

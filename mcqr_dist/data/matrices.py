@@ -128,7 +128,9 @@ def matrix_source(holder: Holder, formula: str | None, options: FitOptions, poli
     p, d = opened.widths["X"], opened.widths["Y"]
     if policy.labels and d != 1:
         raise InputError(f"Y has {d} columns ({holder.name}), but the classifier takes one column of labels.")
-    require_shape(p, d)
+    if policy.labels and p == 0:
+        raise InputError(f"X has no columns ({holder.name}), and the classifier needs at least one.")
+    require_shape(p, d, policy.wide)
     covariates, responses = column_names(opened.labels["X"], p, "X"), pairs.response_names(opened.labels["Y"], d)
     if policy.labels and responses != opened.labels["Y"]:
         responses = ["Y" if holder.given.kind == "zarr" else "y"]

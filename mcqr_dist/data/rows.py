@@ -34,9 +34,11 @@ class Policy(NamedTuple):
 
     labels: bool  # the response is one column of class labels, of which none may be missing, and not numbers
     keeps_gaps: bool  # a row with a missing covariate stays in, with NaN, and is not left out
+    wide: bool = False  # the covariates are candidates to select from, and may be far more
 
 
 REGRESSION = Policy(labels=False, keeps_gaps=False)
+SELECTION = Policy(labels=False, keeps_gaps=False, wide=True)
 CLASSIFICATION = Policy(labels=True, keeps_gaps=True)
 
 
@@ -290,6 +292,7 @@ def require_aligned(shapes: dict[str, tuple[int, ...]], where: str) -> int:
 def row_ranges(n_rows: int, n_columns: int, chunk_rows: int = 1) -> list[tuple[int, int]]:
     """Cut the rows into partitions of whole chunks. The cuts never depend on the workers, so neither do sums."""
     low, high = _PARTITION_ROWS
-    target = min(max(low, -(-n_rows // 4)), max(high, n_rows // 32), max(1024, _PARTITION_BYTES // (8 * n_columns)))
+    filling = _PARTITION_BYTES // (8 * max(n_columns, 1))
+    target = min(max(low, -(-n_rows // 4)), max(high, n_rows // 32), max(min(1024, 3 * filling), filling))
     size = max(1, round(target / chunk_rows)) * chunk_rows
     return [(start, min(start + size, n_rows)) for start in range(0, max(n_rows, 1), size)]

@@ -31,7 +31,7 @@ S = TypeVar("S", bound=_Sliceable)
 
 def slabs(rows: S, width: int) -> Iterator[S]:
     """The rows in runs short enough to stay in cache and to hold `width` numbers each."""
-    size = min(_SLAB_ROWS, _SLAB_CELLS // width)
+    size = min(_SLAB_ROWS, _SLAB_CELLS // max(width, 1))
     if len(rows) <= size:
         yield rows
     else:

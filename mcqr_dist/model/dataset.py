@@ -33,8 +33,15 @@ class Dataset:
     """A source on a runner. Opening it reads the rows once, for their moments."""
 
     def __init__(
-        self, source: Source, runner: Runner, cleanup: ExitStack, listener: Listener, checkpoint: Path | None
+        self,
+        source: Source,
+        runner: Runner,
+        cleanup: ExitStack,
+        listener: Listener,
+        checkpoint: Path | None,
+        rows: Partitions[Rows] | None = None,
     ) -> None:
+        """`rows` stand in for the source's pieces, if those are on the runner already."""
         self.source, self.runner, self._cleanup, self._listener = source, runner, cleanup, listener
         self.journal = None if checkpoint is None else Journal(checkpoint, self.report)
         cleanup.enter_context(announcing_compilation(listener))
@@ -45,7 +52,7 @@ class Dataset:
         size, room = 8 * source.n_rows * (self.width + _EXTRA_COLUMNS), runner.cache_bytes(source.in_memory)
         self._fits = size <= room
         self.report(Progress("reading"))
-        rows = Partitions[Rows].of(runner, source.pieces)
+        rows = rows or Partitions[Rows].of(runner, source.pieces)
         self.rows = rows.kept() if 2 * size <= room or (source.in_memory and not runner.shares_memory) else rows
         total, seen = self.rows.total(partial(noting_checksum, moments))
         self.rows = self.rows.map(partial(require_unchanged, source.name, seen))

@@ -73,6 +73,8 @@ class Moments:
 
 
 def _ridged_whitener(matrix: Floats) -> Floats:
+    if len(matrix) == 0:  # LAPACK would print a complaint
+        return matrix
     units = np.sqrt(np.diag(matrix))
     units[units == 0] = 1
     factor = cholesky(matrix / units / units[:, None] + _RIDGE * np.eye(len(units)), lower=True, check_finite=False)
@@ -137,7 +139,7 @@ def centred(x: Floats, centre: Floats) -> Floats:
 
 def _runs(n: int, p: int) -> list[slice]:
     """Runs of rows that stay in cache."""
-    size = max(256, _RUN_CELLS // p)
+    size = max(256, _RUN_CELLS // max(p, 1))
     return [slice(start, start + size) for start in range(0, n, size)]
 
 

@@ -66,8 +66,8 @@ class Problem:
     n_distinct: float  # the same, counting copies of a row within a group once
 
     def is_exact(self, term: Term) -> bool:
-        """Whether exact blocks finish this term."""
-        return self.blocks is not None and term.step <= LINEAR_STEP
+        """Whether exact blocks finish this term. They move only slopes."""
+        return self.blocks is not None and term.step <= LINEAR_STEP and len(self.basis.mean) > 0
 
     def in_data_units(self, slopes: Floats, centre: Floats) -> Floats:
         """The intercepts and then the coefficients (d, 1 + p), for a whitened move away from the pilot."""

@@ -36,7 +36,7 @@ def independent_covariates(sample: Columns, marginals: Marginals, source: Source
     names, encoding = source.covariates, source.origin.encoding
     z = (sample.z - marginals.median[:, None]) / marginals.spread[:, None]
     z[np.ptp(sample.z, axis=1) <= 16 * np.finfo(float).eps * np.abs(marginals.median)] = 0
-    design = design_gram(z, 1 / (1 + np.abs(z).max(axis=0)) ** 2)
+    design = design_gram(z, 1 / (1 + np.abs(z).max(axis=0, initial=0.0)) ** 2)
     terms = [covariate["term"] for covariate in encoding["covariates"]] if encoding else names
     factors = _factors(encoding, terms)
     # The factor with most levels goes first, so that what is constant within it goes, and not some of its levels.

@@ -175,6 +175,8 @@ class Screen(NamedTuple):
     def culprits(self, z: Floats) -> np.ndarray:
         """The covariate that makes each of the rows (p, n) remote, or -1 if the row is not."""
         remote = self.measure(z, np.zeros(z.shape[1])).remoteness > 2 * _REMOTE
+        if not remote.any():
+            return np.full(len(remote), -1)
         return np.where(remote, np.argmax(np.abs(z.T - self.centres) / self.scales, axis=1), -1)
 
     def about(self, origin: Floats) -> "Screen":

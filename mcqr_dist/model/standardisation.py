@@ -266,7 +266,9 @@ class _Search:
             if screen and screened:
                 screen, fading = screen.recentred(screened.equations, self.spread), screened.fading
                 screen = screen.recalibrated(screened.counts)
-                unsettled = screen.undecided(screened.counts) * float(np.abs(newton_steps(screened.equations)).max())
+                unsettled = screen.undecided(screened.counts) * float(
+                    np.abs(newton_steps(screened.equations)).max(initial=0.0)
+                )
             state = self.settle(state._replace(screen=screen), min(_CORRECTED, 0.1 / root), shift)
             shifted, turned = _distance(before, state.pilot, state.design)
             left = turned * _SAMPLE_NOISE / np.sqrt(len(self.sample))

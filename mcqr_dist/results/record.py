@@ -4,7 +4,7 @@ To add a field, declare it here. Its default is what files of earlier formats ge
 """
 
 from collections.abc import Iterator
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Annotated, Any, Self, TypedDict
 
 import numpy as np
@@ -71,7 +71,7 @@ class SavedBootstrap(TypedDict):
 class SavedDesign(TypedDict):
     """What centres and whitens the covariates."""
 
-    mean: Vector
+    mean: list[float]
     whitener: list[Vector]
 
 
@@ -135,6 +135,7 @@ class Record:
     kept_weight: float = _since(2, 1.0)
     terms: list[SavedTerm] | None = _since(2, None)
     screen: SavedScreen | None = _since(2, None)
+    selected: list[str] | None = _since(2, None)
     replicates: Count | None = None
     bootstrap: SavedBootstrap | None = None
     draws: Floats | None = _array("B", "d", "p", default=None)
@@ -155,6 +156,24 @@ class Record:
         """Of the standard errors, which a bootstrap estimates from finitely many replicates."""
         freedom = self.errors["degrees_of_freedom"]
         return freedom if self.replicates is None else 1 / (1 / freedom + 1 / (self.replicates - 1))
+
+    def narrowed(self) -> Self:
+        """A selected fit on its chosen covariates alone. Any other fit is returned as it is."""
+        if self.selected is None or self.selected == self.covariates:
+            return self
+        chosen = set(self.selected)
+        at = np.array([column for column, name in enumerate(self.covariates) if name in chosen], int)
+        places = {"p": at, "1 + p": np.r_[0, 1 + at]}
+        arrays = {name: values[..., places[length]] for name, length, values in self.by_covariate()}
+        encoding = self.encoding and self.encoding | {"covariates": [self.encoding["covariates"][j] for j in at]}
+        return replace(self, covariates=self.selected, encoding=encoding, **arrays)  # type: ignore[arg-type]
+
+    def by_covariate(self) -> Iterator[tuple[str, str, Floats]]:
+        """Each array whose last axis runs over the covariates: its name, "p" or "1 + p", and its values."""
+        for item in fields(self):
+            length, values = item.metadata.get("shape", [""])[-1], getattr(self, item.name)
+            if length in ("p", "1 + p") and values is not None:
+                yield item.name, length, values
 
     def to_dict(self) -> dict[str, Any]:
         """The fit as plain lists, numbers and text. A number that is not finite becomes None."""
@@ -182,12 +201,17 @@ class Record:
     def _disagreements(self) -> Iterator[str]:
         """What is wrong between fields that each have the right type."""
         d, p = len(self.responses), len(self.covariates)
-        sizes = {"d": d, "p": p, "1 + p": 1 + p, "k": d * (1 + p), "B": self.replicates}
+        fitted = self.covariates if self.selected is None else self.selected
+        if fitted != [*filter(set(fitted).__contains__, self.covariates)]:
+            yield "its selected covariates are not among its covariates"
+        sizes = {"d": d, "p": p, "1 + p": 1 + p, "k": d * (1 + len(fitted)), "B": self.replicates}
         for item in fields(self):
             value, shape = getattr(self, item.name), tuple(sizes[name] for name in item.metadata.get("shape", ()))
             if shape and value is not None and value.shape != shape:
                 yield f"{item.name} has shape {value.shape}"
-        if {len(self.design["mean"]), len(self.design["whitener"]), *map(len, self.design["whitener"])} != {p}:
+        if {len(self.design["mean"]), len(self.design["whitener"]), *map(len, self.design["whitener"])} != {
+            len(fitted)
+        }:
             yield "its design does not match its covariates"
         if self.encoding and (
             [item["name"] for item in self.encoding["covariates"]] != self.covariates

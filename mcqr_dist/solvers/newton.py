@@ -102,6 +102,8 @@ def _between(low: _Probe, high: _Probe) -> float:
 
 def solve_positive(matrix: Floats, right: Floats) -> Floats:
     """Solve with a positive semidefinite matrix, adding the least ridge that rounding calls for."""
+    if len(matrix) == 0:
+        return right
     ridged = matrix
     for ridge in (1e-12, 1e-9, 1e-6, 0.0):
         _, solution, failed = lapack.dposv(ridged, right, lower=True)

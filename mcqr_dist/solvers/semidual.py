@@ -8,6 +8,7 @@ where q runs over the simplex and h_i is row i's band. As the bands go to 0, the
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -110,22 +111,25 @@ class SmoothedSolution(NamedTuple):
         return PriceQuery(term, self.solution.slopes, self.solution.prices, self.smoothing)
 
 
+def evaluate_semidual(term: Term, smoothing: Smoothing, gauge: float, point: Floats) -> Search[Evaluation[PriceSums]]:
+    """F at a point that holds the slopes and then the prices. `gauge` is added to the prices' Hessian."""
+    size = len(point) - term.size
+    prices = point[size:]
+    sums = yield from ask(PriceQuery(term, point[:size].reshape(term.dim, -1), prices, smoothing))
+    parts, hessian = sums.curvature, np.empty((len(point), len(point)))
+    hessian[:size, :size], hessian[size:, size:] = parts.slopes, parts.prices + gauge
+    hessian[:size, size:], hessian[size:, :size] = parts.cross, parts.cross.T
+    total = sums.mass.sum()  # 1, unless the rows were reweighted
+    gradient = np.concatenate([-sums.moment.ravel(), total / term.size - sums.mass])
+    return Evaluation(point, sums.value + total * prices.mean(), gradient, hessian, sums)
+
+
 def solve_smoothed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoothing) -> Search[SmoothedSolution]:
     """Minimise F until UᵀπZ and the points' masses are within the rule's tolerance."""
     term, shape, size = rule.term, start.solution.slopes.shape, start.solution.slopes.size
     metric = start.hessian + _MEMORY * start.metric
     # Shifting all prices changes nothing, so that direction gets a curvature of its own.
     gauge = float(np.mean(np.diag(metric)[size:])) / term.size
-
-    def evaluate(point: Floats) -> Search[Evaluation[PriceSums]]:
-        prices = point[size:]
-        sums = yield from ask(PriceQuery(term, point[:size].reshape(shape), prices, smoothing))
-        parts, hessian = sums.curvature, np.empty((len(point), len(point)))
-        hessian[:size, :size], hessian[size:, size:] = parts.slopes, parts.prices + gauge
-        hessian[:size, size:], hessian[size:, :size] = parts.cross, parts.cross.T
-        total = sums.mass.sum()  # 1, unless the rows were reweighted
-        gradient = np.concatenate([-sums.moment.ravel(), total / term.size - sums.mass])
-        return Evaluation(point, sums.value + total * prices.mean(), gradient, hessian, sums)
 
     def done(here: Evaluation[PriceSums]) -> bool:
         residual = rule.moment(here.sums.moment, here.sums.variance)
@@ -134,6 +138,7 @@ def solve_smoothed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoot
         return max(residual, rule.imbalance(here.sums.mass / here.sums.mass.sum())) <= rule.tol
 
     point = np.concatenate([start.solution.slopes.ravel(), start.solution.prices])
+    evaluate = partial(evaluate_semidual, term, smoothing, gauge)
     end, status = yield from minimise(evaluate, point, metric, done, rule.max_passes)
     sums, prices = end.sums, end.point[size:]
     # The unsmoothed dual objective: an upper bound on the loss at these slopes, whatever the prices.

@@ -84,7 +84,7 @@ def solve(problem: Problem, start: Solution | None = None, listener: Listener = 
     guess = np.zeros(len(slopes)) if start is None else start.centre
     [(centre, centred)] = problem.rows.run([find_centre(problem.locations, slopes, guess, n, options["tol"])])
     # Far residuals were clipped around the pilot, which is harmless only while the fit stays near it.
-    near = np.abs(slopes).max() < CLIP / 100 or not problem.sample.stretch.any()
+    near = np.abs(slopes).max(initial=0.0) < CLIP / 100 or not problem.sample.stretch.any()
     status = worst(*(term.status for term in terms), centred, "converged" if near else "far from the pilot")
     return Solution(
         terms, smoothings, wide, centre, status, stages.passes[PRICES] + stages.passes[BLOCKS], stages.history
@@ -184,4 +184,4 @@ def _narrowly(problem: Problem, rule: StoppingRule, wide: SmoothedSolution) -> S
 
 def _last_smoothing(problem: Problem, rule: StoppingRule, near: SmoothedSolution) -> Smoothing:
     curvature = near.schur_complement()[1]
-    return for_estimate(rule.term, rule.n, np.trace(curvature) / len(curvature), problem.options["tol"])
+    return for_estimate(rule.term, rule.n, np.trace(curvature) / max(len(curvature), 1), problem.options["tol"])
