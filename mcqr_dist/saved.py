@@ -98,6 +98,7 @@ class SavedRamp(TypedDict):
 class SavedSpread(TypedDict):
     """How the residuals' centre and scales follow x."""
 
+    shear: list[Vector]  # the curves describe shear·residual
     start: list[Vector]  # for each response, its centre and log scales before any ramp
     ramps: list[SavedRamp]
 
@@ -112,6 +113,7 @@ class SavedTransport(TypedDict):
     lower: NotRequired[list[Vector]]
     upper: NotRequired[list[Vector]]
     spread: NotRequired[SavedSpread]
+    interval_spread: NotRequired[SavedSpread]
 
 
 def read_saved(path: PathLike, declared: type[T], what: str, newest_version: int) -> T:
