@@ -90,7 +90,7 @@ def bootstrap(
         if kind == "multiplier":
             draws |= multiplier_draws(base.estimates, base.all_std_errors, base.correlation, seed, missing)
         else:
-            batches = refit_draws(dataset, problem, solution, base.errors["inflation"], seed, missing)
+            batches = refit_draws(dataset, problem, solution, base.errors.get("inflation", 1.0), seed, missing)
             for batch in _reported(batches, dataset, len(draws), replicates):
                 if checkpoint is not None:
                     checkpoint.append(batch)
