@@ -1,0 +1,114 @@
+"""Each stage of a fit earns its place: these fail if it is switched off."""
+
+from dataclasses import FrozenInstanceError
+
+import numpy as np
+import pytest
+
+import mcqr_dist
+from mcqr_dist.api.fitting import opened
+from mcqr_dist.execution import journal
+from mcqr_dist.model.problem import prepare
+from mcqr_dist.options import fit_options
+from mcqr_dist.progress import silent
+from mcqr_dist.solvers.solve import solve
+from tests.oracles import exact_loss
+from tests.support import draw
+
+
+def passes(fit, stage):
+    return sum(step["stage"] == stage for step in fit.history)
+
+
+def test_samples_leave_few_passes_over_all_rows():
+    fit = mcqr_dist.fit(draw(400_000, noise="pareto")[:2])
+    assert passes(fit, "subsamples") > 0
+    assert fit.passes <= 8
+
+
+def test_the_first_exact_block_spares_newton_the_search_for_prices():
+    fit = mcqr_dist.fit(draw(1500, noise="pareto")[:2], keep_all_rows=True, tol=1)
+    assert fit.passes <= 14
+
+
+def test_narrowing_the_band_reaches_the_unsmoothed_optimum():
+    x, y, _ = draw(400, noise="gaussian")
+    u = np.random.default_rng(0).normal(size=(64, 2))
+    fit, exact = (mcqr_dist.fit((x, y), reference=u, standardize=False, tol=tol) for tol in (0.02, 1e-6))
+    assert (fit.stage, exact.stage) == ("prices", "blocks")
+    assert exact_loss(x, y, exact.coef, u) <= exact_loss(x, y, fit.coef, u)
+    assert np.abs(fit.coef - exact.coef).max() * np.sqrt(400) < 0.05  # the true standard error is about 1.2/√n
+
+
+def test_blurring_crosses_the_gap_to_errors_that_are_kept():
+    x, y, coef = draw(3000, d=4)
+    y[::10] = -9999 + y[::10]
+    fit = mcqr_dist.fit((x, y), keep_all_rows=True)
+    assert fit.converged
+    assert fit.passes < 80
+    assert np.abs(fit.coef - coef).max() * np.sqrt(3000) < 8
+
+
+def test_the_fit_is_about_as_accurate_as_least_squares_on_gaussian_noise():
+    ours = linear = 0.0
+    for seed in range(40):
+        x, y, coef = draw(600, noise="gaussian", seed=seed)
+        fit = mcqr_dist.fit((x, y))
+        ours, linear = ours + np.sum((fit.coef - coef) ** 2), linear + np.sum((fit.least_squares[:, 1:] - coef) ** 2)
+    assert ours < 1.1 * linear
+
+
+def test_whitening_pays_when_responses_are_correlated():
+    errors = np.zeros(2)
+    for seed in range(15):
+        x, y, coef = draw(600, seed=seed)
+        mixing = np.array([[1, 1], [1, 1.02]])
+        for at, standardize in enumerate((True, False)):
+            fit = mcqr_dist.fit((x, y @ mixing.T), standardize=standardize)
+            errors[at] += np.sum((np.linalg.solve(mixing, fit.coef) - coef) ** 2)
+    assert errors[0] < errors[1]
+
+
+def test_a_problem_is_frozen_and_a_warm_start_needs_no_samples():
+    with opened(draw(30_000)[:2], None, fit_options({}), silent) as dataset:
+        problem = prepare(dataset, {})
+        cold = solve(problem)
+        warm = solve(problem, cold)
+    with pytest.raises(FrozenInstanceError):
+        problem.terms = []
+    assert {step.stage for step in warm.history} == {"shared prices"}
+    assert np.abs(warm.slopes - cold.slopes).max() * np.sqrt(30_000) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "advice"),
+    [({}, "converged", ""), ({"max_passes": 2}, "out of passes", "--max-passes")],
+)
+def test_a_fit_says_why_it_stopped(options, status, advice):
+    fit = mcqr_dist.fit(draw(2000)[:2], **options)
+    assert (fit.status, fit.converged) == (status, not advice)
+    assert advice in " ".join(fit.notes)
+
+
+def test_a_fit_reports_its_terms_and_smoothings():
+    fit = mcqr_dist.fit(draw(2000, d=5)[:2])
+    assert [(term["responses"], term["points"]) for term in fit.terms] == [
+        (["y1", "y2"], 64),
+        (["y3", "y4"], 64),
+        (["y5"], 64),
+    ]
+    assert all(0 < term["smoothing"] < term["error_smoothing"] / 10 for term in fit.terms)
+
+
+def test_a_full_disk_under_the_pass_cache_does_not_stop_a_fit(tmp_path, monkeypatch):
+    tried = []
+
+    def full(*arguments, **keywords):
+        tried.append(arguments)
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(journal, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(np, "savez", full)
+    assert mcqr_dist.fit(draw(90_000)[:2], out=tmp_path / "fit.json").converged
+    assert tried
+    assert [path.name for path in tmp_path.iterdir()] == ["fit.json"]
