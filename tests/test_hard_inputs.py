@@ -47,7 +47,7 @@ def test_likert_slopes_are_close_to_least_squares(parts, categorical):
 def test_outliers_that_just_about_fill_a_whole_number_of_cells_take_few_passes(extra):
     x, y, coef = draw(14_000, d=4, seed=extra + 2)
     y[: 14_000 // 16 + extra] += 99_999  # a row or two must then cross the gap, which hardly changes the loss
-    fit = converged(x, y)
+    fit = converged(x, y, keep_all_rows=True)
     assert apart(fit, coef) < 4
     assert fit.passes < 150
 
@@ -109,20 +109,22 @@ def test_a_missing_value_code_is_set_aside_but_a_far_group_that_the_model_explai
         assert converged(x, y).n_set_aside == chosen.sum()
 
 
+@pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize("size", [1e12, 1e300])
-def test_an_absurd_response_counts_as_any_far_one_does(parts, size):
+def test_an_absurd_response_counts_as_any_far_one_does(parts, size, keep):
     x, _, noise = parts
     y = x @ COEF.T + noise
     y[3, 0], y[5] = 5e3, -5e3
-    expected = converged(x, y)
+    expected = converged(x, y, keep_all_rows=keep)
     y[3, 0], y[5] = size, -size
-    assert apart(expected, converged(x, y).coef) < 0.2
+    assert apart(expected, converged(x, y, keep_all_rows=keep).coef) < 0.2
 
 
-def test_many_sentinel_values_converge(parts):
+@pytest.mark.parametrize("keep", [False, True])
+def test_many_sentinel_values_converge(parts, keep):
     x, _, noise = parts
     sentinel = np.random.default_rng(0).random(noise.shape) < 0.05
-    assert apart(converged(x, np.where(sentinel, 999_999, 0) + x @ COEF.T + noise), COEF) < 4
+    assert apart(converged(x, np.where(sentinel, 999_999, 0) + x @ COEF.T + noise, keep_all_rows=keep), COEF) < 4
 
 
 def test_a_level_with_three_rows_is_estimated(parts):

@@ -58,15 +58,19 @@ def test_the_fit_is_about_as_accurate_as_least_squares_on_gaussian_noise():
     assert ours < 1.1 * linear
 
 
-def test_whitening_pays_when_responses_are_correlated():
-    errors = np.zeros(2)
-    for seed in range(15):
-        x, y, coef = draw(600, seed=seed)
-        mixing = np.array([[1, 1], [1, 1.02]])
-        for at, standardize in enumerate((True, False)):
-            fit = mcqr_dist.fit((x, y @ mixing.T), standardize=standardize)
-            errors[at] += np.sum((np.linalg.solve(mixing, fit.coef) - coef) ** 2)
-    assert errors[0] < errors[1]
+def test_correlated_responses_are_whitened():
+    x, y, _ = draw(20_000)  # spherical noise
+    mixing = np.array([[1, 1], [1, 1.02]])
+    turned = np.array(mcqr_dist.fit((x, y @ mixing.T)).transport["whitener"]) @ mixing
+    assert np.linalg.cond(turned) < 1.05
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_of_high_leverage_are_smoothed_so_that_a_rare_level_has_a_curvature(seed):
+    rng = np.random.default_rng(seed)
+    fit = mcqr_dist.fit((np.c_[rng.normal(size=30_000), np.arange(30_000) < 3], rng.normal(size=(30_000, 2))))
+    assert fit.passes < 20
+    assert fit.std_error[:, 1].max() < 10 / np.sqrt(3)
 
 
 def test_a_problem_is_frozen_and_a_warm_start_needs_no_samples():
