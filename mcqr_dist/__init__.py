@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mcqr_dist.minimax.classifier import MinimaxRiskClassifier
     from mcqr_dist.results.comparison import Comparison
     from mcqr_dist.results.fit import Fit, load
+    from mcqr_dist.results.side_by_side import table
 
 __all__ = [
     "ClusterError",
@@ -38,6 +39,7 @@ __all__ = [
     "load",
     "merge",
     "simulate",
+    "table",
 ]
 
 # The numerical libraries take seconds to import, so each name loads its module on first use.
@@ -53,6 +55,7 @@ _HOMES = {
     "MinimaxRiskClassifier": "minimax.classifier",
     "Fit": "results.fit",
     "load": "results.fit",
+    "table": "results.side_by_side",
 }
 
 

@@ -94,7 +94,7 @@ def test_a_fit_with_null_numbers_loads_and_tests_the_rest(stored, tmp_path):
     fit = mcqr_dist.load(tmp_path / "fit.json")
     assert np.isnan([fit.loss, fit.std_error[0, 0]]).all()
     assert json.loads(fit.to_json()) == saved
-    assert "nan" in fit.summary()
+    assert "|  |  |" in fit.summary("markdown")
     assert fit.test("y2[scale(x)]") == mcqr_dist.load(stored / "fit.json").test("y2[scale(x)]")
     with pytest.raises(mcqr_dist.InputError, match="cannot be tested"):
         fit.test("scale(x)")

@@ -11,6 +11,7 @@ from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
 from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.kernels import kernel
+from mcqr_dist.model.quantiles import Quantiles
 from mcqr_dist.products import gram, inner
 from mcqr_dist.randomness import mix, uniform
 
@@ -34,6 +35,7 @@ class Moments:
     y_mean: Floats
     cross: Floats  # (d, p): the scatter of y with x
     digest: int  # of every used value and its row number, whatever the chunking
+    y_quantiles: Quantiles
 
     def __add__(self, other: "Moments") -> "Moments":
         weight = self.weight + other.weight
@@ -53,6 +55,7 @@ class Moments:
             (1 - share) * self.y_mean + share * other.y_mean,
             cross,
             (self.digest + other.digest) % 2**64,
+            self.y_quantiles + other.y_quantiles,
         )
 
     def least_squares(self, columns: list[int]) -> Floats:
@@ -97,10 +100,10 @@ def design_gram(z: Floats, weights: Floats) -> Floats:
 
 def moments(rows: Rows) -> Moments:
     (n, p), d = rows.x.shape, rows.y.shape[1]
+    quantiles = Quantiles.of(rows.y.T, rows.weights)
     if n == 0:
-        return Moments(
-            0, rows.n_dropped, rows.reasons, 0.0, 0.0, np.zeros(p), np.zeros((p, p)), np.zeros(d), np.zeros((d, p)), 0
-        )
+        zeros = (np.zeros(p), np.zeros((p, p)), np.zeros(d), np.zeros((d, p)))
+        return Moments(0, rows.n_dropped, rows.reasons, 0.0, 0.0, *zeros, 0, quantiles)
     weights = np.ones(n) if rows.weights is None else rows.weights
     weight = float(weights.sum())
     shares = weights / weight
@@ -118,7 +121,7 @@ def moments(rows: Rows) -> Moments:
     squares = float(weights @ weights)
     state = content_hashes(rows, rows.index, *(extra for extra in (rows.weights, rows.groups) if extra is not None))
     means = (rows.x[0] + mean, scatter, y_mean, cross)
-    return Moments(n, rows.n_dropped, rows.reasons, weight, squares, *means, int(state.sum()))
+    return Moments(n, rows.n_dropped, rows.reasons, weight, squares, *means, int(state.sum()), quantiles)
 
 
 def content_hashes(rows: Rows, keys: Integers, *extras: Floats | Integers) -> Integers:

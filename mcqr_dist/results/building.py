@@ -10,6 +10,7 @@ import numpy as np
 
 from mcqr_dist.files import plain
 from mcqr_dist.inference.calibration import deferred_transport
+from mcqr_dist.inference.explained import r_squared
 from mcqr_dist.inference.intervals import normal_interval
 from mcqr_dist.inference.sandwich import Sandwich
 from mcqr_dist.model.dataset import Dataset
@@ -57,6 +58,7 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
         converged=solution.status == "converged",
         passes=solution.passes,
         loss=losses,
+        r_squared=r_squared(dataset, problem, solution),
         certificate={
             "moment_residual": float(np.linalg.norm(certificates[:, 0])),
             "marginal_residual": float(certificates[:, 1].max()),

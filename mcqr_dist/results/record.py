@@ -136,6 +136,7 @@ class Record:
     terms: list[SavedTerm] | None = _since(2, None)
     screen: SavedScreen | None = _since(2, None)
     selected: list[str] | None = _since(2, None)
+    r_squared: Floats | None = field(metadata={"since": 2, "shape": ("d",)}, default=None)
     replicates: Count | None = None
     bootstrap: SavedBootstrap | None = None
     draws: Floats | None = _array("B", "d", "p", default=None)

@@ -1,21 +1,22 @@
 """A fit as a table of text, in each format. Names stay text in all of them."""
 
-import html
-import re
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 from scipy.special import stdtr
 
-from mcqr_dist.errors import InputError
-from mcqr_dist.options import FORMATS, TableFormat
+from mcqr_dist.options import FORMATS, TableFormat, require_choice
+from mcqr_dist.results import layout
 from mcqr_dist.results.record import Record
-from mcqr_dist.text import aligned, csv_line, printable, rows_used
+from mcqr_dist.text import csv_line, rows_used
 
 INTERCEPT = "(intercept)"
 
 
 def columns(fit: Record) -> dict[str, list[str] | list[float]]:
     """One row for each response and term, intercept first."""
+    fit = fit.narrowed()
     numbers = {
         name: np.column_stack([getattr(fit, first), getattr(fit, rest)]).ravel()
         for name, first, rest in (
@@ -33,9 +34,13 @@ def columns(fit: Record) -> dict[str, list[str] | list[float]]:
 
 
 def shown(error: float, *values: float) -> list[str]:
-    """Values to the digits that their standard error warrants."""
+    """Values to the digits that their standard error warrants. One that is missing is blank."""
     places = 2 - int(np.floor(np.log10(error))) if 0 < error < np.inf else 99
-    return [f"{value:.{max(places, 0)}f}" if places <= 8 and abs(value) < 1e12 else f"{value:.6g}" for value in values]
+
+    def text(value: float) -> str:
+        return f"{value:.{max(places, 0)}f}" if places <= 8 and abs(value) < 1e12 else f"{value:.6g}"
+
+    return ["" if np.isnan(value) else text(value) for value in values]
 
 
 def cells(fit: Record) -> list[list[str]]:
@@ -44,57 +49,74 @@ def cells(fit: Record) -> list[list[str]]:
     rows = [["response", "term", "estimate", "std error", f"{percent} lower", f"{percent} upper", "p", "least squares"]]
     for response, term, estimate, error, lower, upper, p, linear in zip(*columns(fit).values(), strict=True):
         *figures, beside = shown(error, estimate, error, lower, upper, linear)
-        rows.append([response, term, *figures, "<0.001" if p < 0.001 else f"{p:.3f}", beside])
+        rows.append([response, term, *figures, "" if np.isnan(p) else "<0.001" if p < 0.001 else f"{p:.3f}", beside])
     return rows
 
 
-def facts(fit: Record) -> list[str]:
-    """What a reader needs beside the coefficients, a sentence to a line."""
-    stage = {"blocks": "exact blocks", "prices": "shared prices"}.get(fit.stage, fit.stage)
-    check = fit.certificate
-    return [
+def explained(fit: Record) -> dict[str, str]:
+    """Each response's R², if the fit has one."""
+    values = [] if fit.r_squared is None else zip(fit.responses, fit.r_squared, strict=True)
+    return {response: f"{value:.3f}" for response, value in values if np.isfinite(value)}
+
+
+def basis(fit: Record) -> list[str]:
+    """What the estimates and their errors rest on, a sentence to a line."""
+    lines = [] if fit.converged else ["NOT CONVERGED: do not rely on these figures."]
+    if fit.selected is not None:
+        lines.append(
+            f"Chosen: {len(fit.selected):,} of {len(fit.covariates):,} covariates. Only terms named with --always "
+            "have errors and intervals, since selection spoils the others."
+        )
+    return [*lines, f"Standard errors: {fit.errors['description']}. Intervals: {fit.errors['interval']}."]
+
+
+def facts(fit: Record, verbose: bool = False) -> list[str]:
+    """What a reader needs beside the coefficients, a sentence to a line. `verbose` adds the solver's account."""
+    lines = [
         rows_used(fit.n_rows, fit.n_dropped, fit.dropped),
         f"Set aside as gross errors: {fit.n_set_aside:,} of those rows."
         if fit.screen
         else "Set aside as gross errors: none, since rows were not screened.",
-        f"{'Converged' if fit.converged else 'NOT CONVERGED'} after {fit.passes} passes, by {stage}: "
-        f"moment residual {check['moment_residual']:.2g} standard errors, "
+        *basis(fit),
+    ]
+    if shares := explained(fit):
+        lines.append(f"Robust R-squared: {', '.join(f'{share} for {name}' for name, share in shares.items())}.")
+    lines.append(
+        "A slope is how far the responses shift for one unit of its term. "
+        "The intercept is a median of what remains, not a mean."
+    )
+    return lines + _solver_facts(fit) * verbose
+
+
+def _solver_facts(fit: Record) -> list[str]:
+    stage, check = {"blocks": "exact blocks", "prices": "shared prices"}.get(fit.stage, fit.stage), fit.certificate
+    return [
+        f"{'Converged' if fit.converged else 'Stopped'} after {fit.passes} passes, by {stage}: "
+        f"loss {fit.loss:.6g}, moment residual {check['moment_residual']:.2g} standard errors, "
         f"marginal error {check['marginal_residual']:.2g}, duality gap {check['duality_gap']:.2g}.",
-        f"Standard errors: {fit.errors['description']}. Intervals: {fit.errors['interval']}.",
-        "A slope is the shift of the whole distribution of the responses per unit of its term; "
-        "the intercept is the spatial median of what remains, not its mean.",
+        *(
+            f"Loss term for {', '.join(term['responses'])}: {term['points']:,} reference points, "
+            f"resolution {term['resolution']:.2g}, smoothing {term['smoothing']:.2g}."
+            for term in fit.terms or ()
+        ),
     ]
 
 
-def render(fit: Record, style: TableFormat) -> str:
-    match style:
-        case "table":
-            return aligned(cells(fit), 2) + "\n\n" + "\n".join(map(printable, facts(fit)))
-        case "csv":
-            table = columns(fit)
-            return "\n".join(map(csv_line, [list(table), *zip(*table.values(), strict=True)]))
-        case "markdown":
-            head, *body = ("| " + " | ".join(map(_markdown, row)) + " |" for row in cells(fit))
-            return "\n".join(
-                [head, "|:--|:--" + "|--:" * 6 + "|", *body, "", *(f"- {_markdown(line)}" for line in facts(fit))]
-            )
-        case "latex":
-            # The braces keep a row that starts with [ or * from being read as an argument of the line break above.
-            head, *body = (
-                " & ".join(f"{{{_latex(c)}}}" if j == 0 else _latex(c) for j, c in enumerate(row)) + r" \\"
-                for row in cells(fit)
-            )
-            lines = [r"\begin{tabular}{llrrrrrr}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-            return "\n".join([*lines, *(f"% {printable(line)}" for line in facts(fit))])
-    raise InputError(f"format must be one of {', '.join(FORMATS)}, not {style!r}.")
+def by_response(rows: layout.Grid) -> list[list[str]]:
+    """For a terminal: each response as a heading above its rows, in place of a column."""
+    lines: list[list[str]] = []
+    for response, run in groupby(rows, itemgetter(0)):
+        lines += [[""]] * bool(lines) + [[f"{response}:"]] * bool(response) + [list(row[1:]) for row in run]
+    return lines
 
 
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]|~$])", r"\\\1", html.escape(printable(text), quote=False))
-
-
-def _latex(text: str) -> str:
-    words = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
-    return "".join(
-        rf"\text{words[c]}{{}}" if c in words else f"\\{c}" if c in "&%$#_{}" else c for c in printable(text)
-    )
+def render(fit: Record, style: TableFormat, verbose: bool = False) -> str:
+    require_choice("format", style, FORMATS)
+    if style == "csv":
+        table = columns(fit)
+        return "\n".join(map(csv_line, [list(table), *zip(*table.values(), strict=True)]))
+    rows, notes = cells(fit), facts(fit, verbose)
+    if style != "table":
+        return (layout.markdown if style == "markdown" else layout.latex)(rows, notes)
+    upper, _, lower = zip(*(title.rpartition(" ") for title in rows[0][1:]), strict=True)
+    return "\n".join(layout.terminal([upper, lower], by_response(rows[1:])) + layout.wrapped(notes))
