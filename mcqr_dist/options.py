@@ -85,7 +85,7 @@ class DataOptions(ReadOptions, total=False):
     weights: Annotated[str | ArrayLike | None, Option(None, "Column of sampling weights.", "COL")]
     groups: Annotated[
         str | Sequence[str] | ArrayLike | None,
-        Option(None, "Columns whose combination marks dependent rows.", "COL[,COL]"),
+        Option(None, "Columns that mark dependent rows: A,B is their combination, and A+B is two-way.", "COLS"),
     ]
 
 

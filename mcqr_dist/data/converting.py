@@ -22,7 +22,7 @@ from mcqr_dist.options import fit_options
 
 MEMORY_BYTES = 400_000_000
 
-_ARRAYS = {"x": "X", "y": "Y", "index": "rows", "weights": "weights", "groups": "groups"}
+_ARRAYS = {"x": "X", "y": "Y", "index": "rows", "weights": "weights", "groups": "groups", "crossed": "crossed"}
 
 
 def table_source(encoded: Encoded, cleanup: ExitStack) -> Source:
@@ -34,7 +34,10 @@ def table_source(encoded: Encoded, cleanup: ExitStack) -> Source:
     counted, n = _Counted(held), sum(len(rows.index) for rows in held)
     p, d = len(encoded.covariates), len(encoded.responses)
     runs = recut(counted, row_ranges(n, p + d)[0][1])
-    parts = [Rows(run["X"], run["Y"], run["rows"], run.get("weights"), run.get("groups")) for run in runs]
+    parts = [
+        Rows(run["X"], run["Y"], run["rows"], run.get("weights"), run.get("groups"), crossed=run.get("crossed"))
+        for run in runs
+    ]
     empty = Rows(np.empty((0, p)), np.empty((0, d)), np.arange(0))
     pieces = [Piece(partial(replace, part)) for part in parts or [empty]]
     source = Source(encoded.name, pieces, encoded.covariates, encoded.responses, n, in_memory=True)
@@ -61,12 +64,15 @@ def write_store(path: Path, encoded: Encoded, stream: Iterable[Rows]) -> tuple[i
         "Y": {"columns": encoded.responses},
         "rows": {"compress": True},
         "groups": {"compress": True},
+        "crossed": {"compress": True},
     }
     store = GrowingGroup(path, chunk_rows(2**40, len(encoded.covariates) + len(encoded.responses)), details)
     n = store.write(counted := _Counted(stream))
     origin = counted.origin(encoded)
     with holding_interrupts():
-        store.group.attrs[STORE_KEY] = {"format_version": STORE_VERSION, **plain(origin.to_dict())}
+        # Format 1 holds everything else, and more releases can read it.
+        version = STORE_VERSION if origin.two_way else 1
+        store.group.attrs[STORE_KEY] = {"format_version": version, **plain(origin.to_dict())}
     return n, origin
 
 
@@ -84,4 +90,5 @@ class _Counted:
 
     def origin(self, encoded: Encoded) -> Origin:
         weights, groups = (",".join(columns) or None for columns in (encoded.weights, encoded.groups))
-        return Origin(weights, groups, encoded.encoding.to_dict(), self.n_dropped, self.reasons, encoded.notes)
+        encoding, two_way = encoded.encoding.to_dict(), len(encoded.groupings) > 1
+        return Origin(weights, groups, encoding, self.n_dropped, self.reasons, encoded.notes, two_way)

@@ -14,6 +14,7 @@ from mcqr_dist.data import pairs
 from mcqr_dist.data.kinds import Given
 from mcqr_dist.data.pairs import Array, Content, Foreign
 from mcqr_dist.data.rows import (
+    GROUPINGS,
     Origin,
     Piece,
     Policy,
@@ -22,6 +23,7 @@ from mcqr_dist.data.rows import (
     checksum,
     column_names,
     group_codes,
+    groupings,
     make_rows,
     require_aligned,
     row_ranges,
@@ -122,7 +124,7 @@ def matrix_source(holder: Holder, formula: str | None, options: FitOptions, poli
     origin, extras, groups = _companions(holder, formula, options)
     if holder.converted and not policy.labels:  # a classifier samples rows by their place in the store
         extras["rows"] = holder.get("rows")
-    contents: dict[str, Content] = {key: "identifiers" for key in groups if isinstance(key, str)}
+    contents: dict[str, Content] = {key: "identifiers" for keys in groups for key in keys if isinstance(key, str)}
     contents["Y"] = "labels" if policy.labels else "numbers"
     opened = Matrices(holder, {"X": holder.get("X"), "Y": holder.get("Y"), **extras}, contents)
     p, d = opened.widths["X"], opened.widths["Y"]
@@ -147,41 +149,55 @@ class _Layout:
     """How a run of the arrays becomes `Rows`."""
 
     names: list[str]
-    groups: list[str | int]  # each an array, or a column of X
-    coded: bool  # whether the one array of groups already holds their codes
+    groupings: list[list[str | int]]  # the keys of each are arrays, or columns of X
+    coded: bool  # whether a grouping's one array already holds its codes
     policy: Policy
     can_change: bool
 
     def rows(self, run: NamedArrays) -> Rows:
         x = run["X"] if run["X"].ndim == 2 else run["X"][:, None]
-        if columns := [run[key] if isinstance(key, str) else x[:, key] for key in self.groups]:
-            run = run | {"groups": columns[0] if self.coded else group_codes(*columns)}
+        for name, keys in zip(GROUPINGS, self.groupings, strict=False):
+            columns = [run[key] if isinstance(key, str) else x[:, key] for key in keys]
+            run = run | {name: columns[0] if self.coded else group_codes(*columns)}
         rows = make_rows(run, self.names, self.policy)
         return replace(rows, checksum=checksum(rows)) if self.can_change else rows
 
 
 def _companions(
     holder: Holder, formula: str | None, options: FitOptions
-) -> tuple[Origin, dict[str, object], list[str | int]]:
+) -> tuple[Origin, dict[str, object], list[list[str | int]]]:
     """The data's origin, the arrays that go with X and Y, and where the groups are, as `_Layout` has them."""
     if holder.converted:
         origin = _as_converted(holder.converted, holder.name, formula, options)
-        held = [name for name in ("weights", "groups") if getattr(origin, name)]
-        return origin, {name: holder.get(name) for name in held}, ["groups"] if origin.groups else []
+        coded = GROUPINGS[: 1 + origin.two_way] if origin.groups else ()
+        held = ["weights", *coded] if origin.weights else coded
+        return origin, {name: holder.get(name) for name in held}, [[name] for name in coded]
     if formula is not None:
         raise InputError(f"A formula names the columns of a table, but X and Y are given ({holder.name}). Drop it.")
-    extras, keys = dict[str, object](), list[str | int]()
+    extras, keys = dict[str, object](), list[list[str | int]]()
     weights, groups = (_names(holder, option, options) for option in ("weights", "groups"))
     if weights:
         extras["weights"] = options["weights"] if weights == _UNNAMED else holder.get(weights[0])
     if groups == _UNNAMED:
-        extras["groups"], keys = options["groups"], ["groups"]
+        given = options["groups"]
+        arrays = given if isinstance(given, tuple) and len(given) == len(GROUPINGS) else [given]
+        extras |= zip(GROUPINGS, arrays, strict=False)
+        keys = [[name] for name in GROUPINGS[: len(arrays)]]
     elif groups:
         x: Foreign = holder.get("X")
         covariates = column_names(pairs.labels(x), (*x.shape, 1)[1], "X")
-        keys = [covariates.index(name) if name in covariates else f"groups ({name})" for name in groups]
-        extras |= {f"groups ({name})": holder.get(name) for name in groups if name not in covariates}
-    return Origin(",".join(weights) or None, ",".join(groups) or None), extras, keys
+        for names in groupings(groups, lambda name: name in covariates or _holds(holder, name)):
+            keys.append([covariates.index(name) if name in covariates else f"groups ({name})" for name in names])
+            extras |= {f"groups ({name})": holder.get(name) for name in names if name not in covariates}
+    return Origin(",".join(weights) or None, ",".join(groups) or None, two_way=len(keys) > 1), extras, keys
+
+
+def _holds(holder: Holder, name: str) -> bool:
+    try:
+        holder.get(name)
+    except InputError:
+        return False
+    return True
 
 
 def _names(holder: Holder, option: str, options: Mapping[str, object]) -> list[str]:
@@ -202,4 +218,4 @@ def _as_converted(stored: Origin, where: str, formula: str | None, options: FitO
         if wanted and wanted.replace(" ", "") != (held or "").replace(" ", ""):
             was = f"with --{option} {held!r}" if held else f"without --{option}"
             raise InputError(f"{where} was converted {was}. Convert the table again with --{option} {wanted!r}.")
-    return stored if options["serial"] is None else replace(stored, groups=None)
+    return stored if options["serial"] is None else replace(stored, groups=None, two_way=False)

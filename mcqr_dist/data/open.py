@@ -48,7 +48,8 @@ def encode_table(
 
     weights, groups = column_list("weights", options["weights"]), column_list("groups", options["groups"])
     responses = [_DEFAULT_LABEL] if policy.labels else []
-    table = open_table(given, responses if formula is None else parse_formula(formula).columns() + weights + groups)
+    named = weights + groups + [part.strip() for name in groups if "+" in name for part in name.split("+")]
+    table = open_table(given, responses if formula is None else parse_formula(formula).columns() + named)
     if formula is None:
         if not (policy.labels and matching(_DEFAULT_LABEL, table.columns)):
             lacking = f" with no column named {_DEFAULT_LABEL}" if policy.labels else ""

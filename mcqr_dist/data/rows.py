@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 MAX_CLASSES = 50
+GROUPINGS = ("groups", "crossed")  # the arrays that hold the codes of A and B in A+B
 
 _LARGEST = 1e300  # sums and differences of larger numbers overflow
 _PARTITION_BYTES = 2**24
@@ -52,6 +53,7 @@ class Rows:
     n_dropped: int = 0
     reasons: Counter[tuple[str, str]] = field(default_factory=Counter)  # (column, reason): rows
     checksum: int = 0  # of the arrays as they were read, if reading them again could give others
+    crossed: Integers | None = None  # the second grouping of two-way errors
 
 
 class Piece(NamedTuple):
@@ -71,6 +73,7 @@ class Origin:
     n_dropped: int = 0  # while encoding
     reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    two_way: bool = False  # a + in `groups` may also be part of a column's name
 
     def to_dict(self) -> dict[str, Any]:
         dropped = [{"column": c, "reason": reason, "rows": n} for (c, reason), n in sorted(self.reasons.items())]
@@ -107,7 +110,7 @@ class Source:
 
 def checksum(rows: Rows) -> int:
     value = 0
-    for values in (rows.index, rows.x, rows.y, rows.weights, rows.groups):
+    for values in (rows.index, rows.x, rows.y, rows.weights, rows.groups, rows.crossed):
         if values is not None:
             value = google_crc32c.extend(value, values.ravel("K").view(np.uint8))
     return value
@@ -129,11 +132,11 @@ def require_unchanged(name: str, seen: Counter[int], rows: Rows) -> Rows:
 
 
 def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
-    """The usable rows of `X`, `Y`, `rows` and perhaps `weights` and `groups`. Those left out are counted.
+    """The usable rows of `X`, `Y`, `rows` and perhaps `weights` and `GROUPINGS`. Those left out are counted.
 
-    `names` labels X's columns and then Y's. `groups` holds codes from `group_codes`.
+    `names` labels X's columns and then Y's. Each grouping holds codes from `group_codes`.
     """
-    index, x, groups = run["rows"], as_matrix(run["X"]), run.get("groups")
+    index, x, groups, crossed = run["rows"], as_matrix(run["X"]), run.get("groups"), run.get("crossed")
     y = _class_labels(run["Y"], names[-1], index) if policy.labels else as_matrix(run["Y"])
     weights = as_floats(run["weights"]) if "weights" in run else None
     columns: list[tuple[str, Floats]] = []
@@ -143,7 +146,8 @@ def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
         columns += zip(names, x.T, strict=False)
     if not (policy.labels or _is_finite(y)):
         columns += zip(names[x.shape[1] :], y.T, strict=True)
-    columns += [(name, values) for name, values in (("weights", weights), ("groups", groups)) if values is not None]
+    extras = (("weights", weights), ("groups", groups), ("second groups", crossed))
+    columns += [(name, values) for name, values in extras if values is not None]
     keep, reasons = np.ones(len(x), bool), Counter[tuple[str, str]]()
     for name, values in columns:
         if not (finite := np.isfinite(values)).all():
@@ -165,6 +169,7 @@ def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
         None if groups is None else groups[kept].astype(np.int64),
         int((~keep).sum()),
         +reasons,
+        crossed=None if crossed is None else crossed[kept].astype(np.int64),
     )
 
 
@@ -226,6 +231,22 @@ def label_of(value: object) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def groupings(names: list[str], exists: Callable[[str], object]) -> list[list[str]]:
+    """The columns of each grouping. A + parts two groupings, unless it belongs to the name of a column that exists."""
+    found: list[list[str]] = [[]] if names else []
+    for name in names:
+        if "+" not in name or exists(name):
+            found[-1].append(name)
+            continue
+        cuts = [(name[:at].strip(), name[at + 1 :].strip()) for at, mark in enumerate(name) if mark == "+"]
+        first, *others = next((cut for cut in cuts if all(map(exists, cut))), [*map(str.strip, name.split("+"))])
+        found[-1].append(first)
+        found += [[other] for other in others]
+    if len(found) > len(GROUPINGS):
+        raise InputError(f"groups is {','.join(names)!r}, but at most two groupings can be crossed, as in firm+year.")
+    return found
 
 
 def group_codes(*columns: np.ndarray) -> Floats:

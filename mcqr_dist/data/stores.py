@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import cached_property
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.saved import Count, LeftOut, SavedEncoding, versioned
 
 STORE_KEY = "mcqr_dist"  # the attribute in which a converted store describes itself
-STORE_VERSION = 1
+STORE_VERSION = 2
 
 
 class Reopening:
@@ -54,6 +54,7 @@ class _SavedOrigin(TypedDict):
     n_dropped: Count
     dropped: list[LeftOut]
     notes: list[str]
+    two_way: NotRequired[bool]
 
 
 def stored_origin(members: Members) -> Origin | None:
@@ -63,4 +64,5 @@ def stored_origin(members: Members) -> Origin | None:
     where = f"The {STORE_KEY} attribute of {members.location}"
     saved = versioned(attribute, _SavedOrigin, where, "that of a converted store", STORE_VERSION)
     reasons = Counter({(item["column"], item["reason"]): item["rows"] for item in saved["dropped"]})
-    return Origin(saved["weights"], saved["groups"], saved["encoding"], saved["n_dropped"], reasons, saved["notes"])
+    weights, groups, two_way = saved["weights"], saved["groups"], saved.get("two_way", False)
+    return Origin(weights, groups, saved["encoding"], saved["n_dropped"], reasons, saved["notes"], two_way)

@@ -119,7 +119,8 @@ def moments(rows: Rows) -> Moments:
             x *= np.sqrt(weights)
         scatter = gram(x)
     squares = float(weights @ weights)
-    state = content_hashes(rows, rows.index, *(extra for extra in (rows.weights, rows.groups) if extra is not None))
+    extras = rows.weights, rows.groups, rows.crossed
+    state = content_hashes(rows, rows.index, *(extra for extra in extras if extra is not None))
     means = (rows.x[0] + mean, scatter, y_mean, cross)
     return Moments(n, rows.n_dropped, rows.reasons, weight, squares, *means, int(state.sum()), quantiles)
 
@@ -184,6 +185,7 @@ class Columns:
     squares: Floats  # ‖z‖²
     index: Integers
     groups: Integers | None
+    crossed: Integers | None = field(default=None, kw_only=True)  # the second grouping of two-way errors
     kept: Floats | None = field(default=None, kw_only=True)  # the share of its weight that screening left each row
     fading: Floats | None = field(default=None, kw_only=True)  # the derivative of log(kept) in log ‖residual‖
 
@@ -236,8 +238,8 @@ def as_columns(origin: Floats, weight: float, rows: Rows) -> Columns:
     """The rows with z = x - origin, and their weights divided by `weight`. `squares` is left at zero."""
     n = len(rows.index)
     weights = np.full(n, 1 / weight) if rows.weights is None else rows.weights / weight
-    y = np.ascontiguousarray(rows.y.T)
-    return Columns(centred(rows.x, origin), y, weights, np.broadcast_to(0.0, n), rows.index, rows.groups)
+    z, y = centred(rows.x, origin), np.ascontiguousarray(rows.y.T)
+    return Columns(z, y, weights, np.broadcast_to(0.0, n), rows.index, rows.groups, crossed=rows.crossed)
 
 
 def draw_sample(moments: Moments, sketch: Floats, size: int | None, seed: int, rows: Rows) -> Columns:
@@ -248,5 +250,5 @@ def draw_sample(moments: Moments, sketch: Floats, size: int | None, seed: int, r
     for run in _runs(*rows.x.shape):
         white = sketch @ centred(rows.x[run], moments.x_mean)
         np.einsum("ij,ij->j", white, white, out=squares[run])
-    columns = Columns(rows.x.T, rows.y.T, weights, squares, rows.index, rows.groups)
+    columns = Columns(rows.x.T, rows.y.T, weights, squares, rows.index, rows.groups, crossed=rows.crossed)
     return columns if size is None else columns.sample(size, seed)

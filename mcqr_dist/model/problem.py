@@ -212,7 +212,9 @@ def _screened(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Column
         fading = verdict.fading.astype(np.float32) / np.maximum(kept, _NO_WEIGHT)
         stretch = stretch * (kept > 0) if stretch.any() else stretch
     squares = np.einsum("ij,ij->j", z, z)
-    return Residuals(z, y, weights, squares, rows.index, rows.groups, stretch, kept=kept, fading=fading)
+    return Residuals(
+        z, y, weights, squares, rows.index, rows.groups, stretch, crossed=rows.crossed, kept=kept, fading=fading
+    )
 
 
 class _Census(NamedTuple):

@@ -11,7 +11,6 @@ import numpy as np
 from mcqr_dist.files import plain
 from mcqr_dist.inference.calibration import deferred_transport
 from mcqr_dist.inference.explained import r_squared
-from mcqr_dist.inference.intervals import normal_interval
 from mcqr_dist.inference.sandwich import Sandwich
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem
@@ -19,7 +18,7 @@ from mcqr_dist.model.terms import splits_coarse_responses
 from mcqr_dist.options import FitOptions, WhereOptions, column_list, declared, has_own_reference
 from mcqr_dist.results.fit import Fit
 from mcqr_dist.results.record import SavedTerm
-from mcqr_dist.results.uncertainty import uncertainty_fields
+from mcqr_dist.results.reporting_errors import error_fields, error_notes
 from mcqr_dist.solvers.solve import Solution
 from mcqr_dist.solvers.stopping import Status
 
@@ -37,20 +36,12 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
     estimates = problem.in_data_units(solution.slopes, solution.centre)
     certificates = np.array([term.certificate for term in solution.terms])
     losses, gaps = _in_loss_units(problem, solution, options)
-    dependence = "independent rows"
-    if errors.n_groups is not None:
-        dependence = f"{errors.n_groups:,} independent groups"
-    elif options["serial"] is not None:
-        dependence = f"rows dependent within {options['serial']:,} of each other"
     return Fit(
         responses=source.responses,
         covariates=problem.covariates.names,
         intercept=estimates[:, 0],
         coef=estimates[:, 1:],
-        **uncertainty_fields(
-            errors.std_error,
-            *normal_interval(estimates, errors.std_error, errors.degrees_of_freedom, options["level"]),
-        ),
+        **error_fields(problem, errors, estimates, origin.groups),
         level=float(options["level"]),
         n_rows=moments.n_rows,
         n_dropped=moments.n_dropped,
@@ -66,17 +57,6 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
         },
         stage="blocks" if any(map(problem.is_exact, problem.terms)) else "prices",
         notes=_notes(dataset, problem, solution, errors, options),
-        correlation=errors.correlation,
-        errors={
-            "method": "sandwich",
-            "description": f"sandwich, for {dependence}",
-            "dependence": dependence,
-            "degrees_of_freedom": float(errors.degrees_of_freedom),
-            "shape_noise": errors.shape_noise,
-            "n_groups": errors.n_groups,
-            "inflation": errors.inflation,
-            "interval": "normal",
-        },
         least_squares=moments.least_squares(problem.covariates.columns),
         transport=deferred_transport(problem, solution),
         design=plain({"mean": problem.basis.mean, "whitener": problem.basis.whitener}),
@@ -157,26 +137,4 @@ def _notes(dataset: Dataset, problem: Problem, solution: Solution, errors: Sandw
                 f"About {share:.0%} of {name} is one value, {atom:.12g}. Its slopes are shifts of all its values, "
                 "between a median's and a mean's. They are not a censored (Tobit) model's."
             )
-    typical = (1 + len(problem.covariates.names)) / problem.n_effective
-    if typical > 0.25:
-        notes.append("There are fewer than four rows for each term, so the intervals are only rough.")
-    elif errors.leverage.value > min(0.99, max(0.1, 10 * typical)):
-        notes.append(
-            f"Row {errors.leverage.row:,} has leverage {errors.leverage.value:.2f}, against {typical:.2g} on average. "
-            "The fit leans on it: check that row."
-        )
-    if (
-        errors.serial_correlation > 0.03
-        and options["serial"] is None
-        and errors.n_groups is None
-        and not problem.standardisation.noiseless
-    ):
-        notes.append(
-            f"The scores of neighbouring rows are correlated (up to {errors.serial_correlation:.2f}), so the standard "
-            "errors are probably too small. If rows are dependent, use --groups or --serial."
-        )
-    if errors.degrees_of_freedom < min(20, problem.n_effective / 10) and (errors.n_groups or options["serial"]):
-        notes.append(
-            f"The standard errors rest on only {errors.degrees_of_freedom + 1:.0f} independent runs or groups of rows."
-        )
-    return notes
+    return notes + error_notes(problem, errors)

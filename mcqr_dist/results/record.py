@@ -5,7 +5,7 @@ To add a field, declare it here. Its default is what files of earlier formats ge
 
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import Annotated, Any, Self, TypedDict
+from typing import Annotated, Any, NotRequired, Self, TypedDict
 
 import numpy as np
 from msgspec import Meta
@@ -51,8 +51,12 @@ class SavedErrors(TypedDict):
     degrees_of_freedom: Number
     shape_noise: Number
     n_groups: Count | None
-    inflation: Number
+    inflation: NotRequired[Number]  # of format 1
     interval: str
+    term_degrees_of_freedom: NotRequired[list[list[Annotated[float, Meta(gt=0)]]]]  # (d, 1 + p)
+    withheld: NotRequired[list[str | None]]  # (1 + p,): why a term has no standard error
+    overlap: NotRequired[list[list[Annotated[float, Meta(ge=0)]]]]  # (1 + p, 1 + p), for joint tests
+    curvature_noise: NotRequired[Annotated[float, Meta(ge=0)]]
 
 
 class SavedPass(TypedDict):
@@ -154,9 +158,17 @@ class Record:
 
     @property
     def degrees_of_freedom(self) -> float:
-        """Of the standard errors, which a bootstrap estimates from finitely many replicates."""
-        freedom = self.errors["degrees_of_freedom"]
-        return freedom if self.replicates is None else 1 / (1 / freedom + 1 / (self.replicates - 1))
+        """The most that a standard error can have. Each one's own are in `all_degrees_of_freedom`."""
+        return float(self._less_for_replicates(np.array(self.errors["degrees_of_freedom"])))
+
+    @property
+    def all_degrees_of_freedom(self) -> Floats:
+        """Of each of `all_std_errors`, for its t quantile and p-value."""
+        own = self.errors.get("term_degrees_of_freedom", self.errors["degrees_of_freedom"])
+        return self._less_for_replicates(np.full(self.estimates.shape, own, float))
+
+    def _less_for_replicates(self, degrees: Floats) -> Floats:
+        return degrees if self.replicates is None else 1 / (1 / degrees + 1 / (self.replicates - 1))
 
     def narrowed(self) -> Self:
         """A selected fit on its chosen covariates alone. Any other fit is returned as it is."""
@@ -224,6 +236,11 @@ class Record:
             self.bootstrap and not 2 <= len(self.bootstrap["numbers"]) == self.replicates
         ):
             yield "its replicates do not match its draws"
+        for name, count in (("term_degrees_of_freedom", d), ("overlap", 1 + p)):
+            if isinstance(lines := self.errors.get(name), list) and [*map(len, lines)] != [1 + p] * count:
+                yield f"its {name} does not match its covariates"
+        if "withheld" in self.errors and len(self.errors["withheld"]) != 1 + p:
+            yield "its reasons for withheld errors do not match its covariates"
         if self.n_rows == 0 or self.errors["degrees_of_freedom"] <= 0:
             yield "it has no rows or no degrees of freedom"
         try:

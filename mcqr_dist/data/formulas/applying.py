@@ -14,10 +14,20 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.data.formulas import learning
 from mcqr_dist.data.formulas.encoding import Encoding, Variable
 from mcqr_dist.data.formulas.syntax import Name, Syntax, parse_formula
-from mcqr_dist.data.rows import Policy, Rows, hash_labels, make_rows, require_few_classes, require_labels, too_few_rows
+from mcqr_dist.data.rows import (
+    GROUPINGS,
+    Policy,
+    Rows,
+    groupings,
+    hash_labels,
+    make_rows,
+    require_few_classes,
+    require_labels,
+    too_few_rows,
+)
 from mcqr_dist.data.tables.batches import Batch, Replay, Use, column_kinds
 from mcqr_dist.data.tables.cells import Labels
-from mcqr_dist.data.tables.table import Table, fold
+from mcqr_dist.data.tables.table import Table, fold, matching
 from mcqr_dist.errors import InputError
 from mcqr_dist.options import require_shape
 from mcqr_dist.progress import Listener
@@ -39,6 +49,8 @@ class Encoded:
         listener: Listener,
     ) -> None:
         self.name, self.weights, self.groups, self.policy = table.name, weights, groups, policy
+        self.groupings = groupings(groups, lambda name: matching(name, table.columns + table.indexes))
+        groups = [column for columns in self.groupings for column in columns]
         extras = {table.find(column) for column in weights + groups}
         syntax = parse_formula(formula, [column for column in table.columns if column not in extras])
         named = _variables(table, syntax, policy)
@@ -72,8 +84,9 @@ class Encoded:
                 run["Y"] = self.encoding.y(batch)
             if self.weights:
                 run["weights"] = batch.values[self.weights[0], "numbers"]
-            if groups := [batch.values[column, "labels"] for column in self.groups]:
-                run["groups"] = hash_labels(*((labels.codes, labels.names) for labels in groups))
+            for name, columns in zip(GROUPINGS, self.groupings, strict=False):
+                groups = [batch.values[column, "labels"] for column in columns]
+                run[name] = hash_labels(*((labels.codes, labels.names) for labels in groups))
             rows = make_rows(run if usable.all() else {key: run[key][usable] for key in run}, names, self.policy)
             yield replace(rows, n_dropped=batch.size - len(rows.index), reasons=reasons + rows.reasons)
 
