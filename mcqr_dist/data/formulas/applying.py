@@ -53,6 +53,8 @@ class Encoded:
         groups = [column for columns in self.groupings for column in columns]
         extras = {table.find(column) for column in weights + groups}
         syntax = parse_formula(formula, [column for column in table.columns if column not in extras])
+        if syntax.factors:
+            raise InputError("A formula cannot use |. Add C(g) for each group's own level, and use --groups g.")
         named = _variables(table, syntax, policy)
         self.variables = list(named.values())
         factors = [variable for variable in self.variables if variable.expression.is_factor]
@@ -63,7 +65,8 @@ class Encoded:
         learning.learn_constants(self.variables, self.batches)
         self.notes = self._learn_levels(factors) if factors else []
         responses = list(range(len(syntax.responses)))
-        self.encoding = Encoding(formula, self.variables, responses, learning.make_covariates(syntax, named))
+        covariates = learning.make_covariates(syntax, named, policy.wide)
+        self.encoding = Encoding(formula, self.variables, responses, covariates)
         self.covariates = [covariate.name for covariate in self.encoding.covariates]
         self.responses = self.encoding.response_names
         self.classes = _typed(self.variables[0].levels or []) if policy.labels else None
@@ -135,7 +138,9 @@ def _variables(table: Table, syntax: Syntax, policy: Policy) -> dict[Name, Varia
     """The formula's variables, with the responses first. Only a label is a factor among those."""
     if policy.labels and len(syntax.responses) != 1:
         raise InputError(f"The classifier takes one label before the ~, not {len(syntax.responses)}.")
-    require_shape(len(syntax.terms), len(syntax.responses))
+    if policy.labels and not syntax.terms:
+        raise InputError("The formula has no covariates, and the classifier needs at least one.")
+    require_shape(len(syntax.terms), len(syntax.responses), policy.wide)
     for column in syntax.columns():
         table.find(column)
     kinds = column_kinds(table, [n.text for n in syntax.names() if n.is_column and n not in syntax.responses])
@@ -175,7 +180,7 @@ def _typed(levels: list[str]) -> np.ndarray:
 def covariates_with_gaps(encoding: Encoding, batch: Batch) -> Floats:
     """The covariates (n, p), with NaN only in the terms that use a missing value. An unknown level is an error."""
     x = encoding.x(batch, strict=True)
-    if not np.isnan(x[:, 0]).any():  # a missing category blanks its whole row
+    if not np.isnan(x[:, :1]).any():  # a missing category blanks its whole row
         return x
     terms = [replace(encoding, covariates=list(run)) for _, run in groupby(encoding.covariates, attrgetter("term"))]
     return np.vstack([term.x(batch, strict=True).T for term in terms]).T
@@ -203,7 +208,7 @@ def _undefined(
 
 def split(batch: Batch, width: int) -> Iterator[Batch]:
     """A batch in parts that stay small when a few columns expand to `width` covariates."""
-    size = max(1, _BLOCK_CELLS // width)
+    size = max(1, _BLOCK_CELLS // max(width, 1))
     for start in range(0, batch.size, size):
         rows = slice(start, start + size)
         values = {use: column[rows] for use, column in batch.values.items()}

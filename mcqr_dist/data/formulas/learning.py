@@ -10,12 +10,13 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.data.formulas.encoding import Covariate, Variable
 from mcqr_dist.data.formulas.expressions import powers
+from mcqr_dist.data.formulas.levels import two_spellings
 from mcqr_dist.data.formulas.splines import ValueCounts
 from mcqr_dist.data.formulas.syntax import Name, Syntax, full_rank_parts
 from mcqr_dist.data.tables.batches import Batch
-from mcqr_dist.data.tables.table import fold, matching, quoted
+from mcqr_dist.data.tables.table import fold, matching
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import MAX_COVARIATES, require_shape
+from mcqr_dist.options import MAX_CANDIDATES, MAX_COVARIATES, require_shape
 
 RARE_ROWS = 10
 
@@ -91,11 +92,7 @@ def set_levels(variable: Variable, counts: Counter[str]) -> list[str]:
         raise InputError(f"{variable.text} is constant: every usable row has {levels[0]!r}. Leave it out.")
     for one, other in zip(levels, levels[1:], strict=False):
         if fold(one) == fold(other) and not variable.expression.match_case:
-            name = quoted(variable.expression.root.uses()[0][0])
-            raise InputError(
-                f"{variable.text} has both {one!r} and {other!r}. Write C(lower({name})) if they are one level, "
-                f"or C({name}, match_case=True) if they are two."
-            )
+            raise two_spellings(variable, one, other)
     if variable.order.keys() >= counts.keys():
         levels = [level for level in variable.order if level in counts]
     if (wanted := variable.expression.reference) is not None:
@@ -111,7 +108,8 @@ def set_levels(variable: Variable, counts: Counter[str]) -> list[str]:
     return [note] if rare else []
 
 
-def make_covariates(syntax: Syntax, variables: dict[Name, Variable]) -> list[Covariate]:
+def make_covariates(syntax: Syntax, variables: dict[Name, Variable], wide: bool) -> list[Covariate]:
+    limit = MAX_CANDIDATES if wide else MAX_COVARIATES
     position = {name: at for at, name in enumerate(variables)}
 
     def choices(name: Name, reduced: bool) -> Sequence[tuple[str, tuple[int, int | None]]]:
@@ -133,9 +131,9 @@ def make_covariates(syntax: Syntax, variables: dict[Name, Variable]) -> list[Cov
             if (cell := frozenset(chain(*part))) not in spanned:
                 spanned.add(cell)
                 count += prod(len(choices(name, True)) for name in cell)
-            if len(spanned) > 2 * MAX_COVARIATES:
-                raise InputError(f"The model has over {count - 1:,} covariates, and the limit is {MAX_COVARIATES:,}.")
-    require_shape(count, len(syntax.responses))
+            if len(spanned) > 2 * limit:
+                raise InputError(f"The model has over {count - 1:,} covariates, and the limit is {limit:,}.")
+    require_shape(count, len(syntax.responses), wide)
     products = [
         (":".join(name.text for name in term), [choices(*part) for part in parts])
         for term, spans in zip(syntax.terms, full_rank_parts(syntax.terms, factors), strict=True)

@@ -6,7 +6,8 @@ written, as in x + x^2 or y - z ~ x, the formula is refused with the spelling th
 
 import re
 from collections.abc import Sequence
-from itertools import product
+from contextlib import suppress
+from itertools import chain, product
 from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
@@ -16,6 +17,7 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Token
 
+from mcqr_dist.data.factors import MAX_FACTORS
 from mcqr_dist.data.formulas.expressions import parse_expression
 from mcqr_dist.data.tables.table import matching, quoted
 from mcqr_dist.errors import InputError
@@ -41,13 +43,15 @@ class Syntax(NamedTuple):
     terms: list[FormulaTerm]
     nestings: dict[str, list[Name]]  # each a/b, with its names; between numbers it was surely meant as a ratio
     removed: list[Name]  # by a minus sign
+    factors: list[FormulaTerm]  # after the |, to be absorbed
 
     def names(self) -> list[Name]:
         return list(dict.fromkeys([*self.responses, *(name for term in self.terms for name in term)]))
 
     def columns(self) -> list[str]:
         """Every column that is named, and so must exist."""
-        return list(dict.fromkeys(column for name in self.names() + self.removed for column in columns_of(name)))
+        names = [*self.names(), *self.removed, *(name for factor in self.factors for name in factor)]
+        return list(dict.fromkeys(column for name in names for column in columns_of(name)))
 
 
 def columns_of(name: Name) -> list[str]:
@@ -63,15 +67,14 @@ def parse_formula(formula: str, others: Sequence[str] = ()) -> Syntax:
         raise InputError(f"In the formula, {conversion[0]} is not allowed. Write {ours}({conversion[2]}).")
     try:
         parser = DefaultFormulaParser(include_intercept=False)
-        if any(token.kind is Token.Kind.OPERATOR and "|" in token.token for token in parser.get_tokens(formula)):
-            raise InputError("A formula cannot use |. Add C(g) for each group's own level, and use --groups g.")
-        tree = parser.get_ast(formula)
+        tree = _tree(parser, formula)
         if not isinstance(tree, ASTNode) or _symbol(tree) != "~" or len(tree.args) != 2:
             raise InputError(f"The formula {formula!r} has no response before its ~.")
         left, right = tree.args
         algebra = _Algebra(others)
-        responses = algebra.responses(left)
-        taken = {algebra.spelling(column) for name in responses for column in columns_of(name)}
+        right, *absorbed = right.args if isinstance(right, ASTNode) and _symbol(right) == "|" else [right]
+        responses, factors = algebra.responses(left), algebra.factors(absorbed[0]) if absorbed else []
+        taken = {algebra.spelling(column) for name in chain(responses, *factors) for column in columns_of(name)}
         algebra.others = [Name(column, True) for column in others if column and column not in taken]
         terms = algebra.added(right)
     except InputError:
@@ -82,20 +85,33 @@ def parse_formula(formula: str, others: Sequence[str] = ()) -> Syntax:
             f"The formula {formula!r} cannot be understood: {cause}. Put a name with spaces in `backticks`."
         ) from error
     for name in responses:
-        if any(algebra.key([name]) <= key for key in terms):
+        if any(algebra.key([name]) <= key for key in chain(terms, map(algebra.key, factors))):
             raise InputError(f"{name.text} is on both sides of the formula.")
-    return Syntax(responses, sorted(terms.values(), key=len), algebra.nestings, algebra.removed)
+    return Syntax(responses, sorted(terms.values(), key=len), algebra.nestings, algebra.removed, factors)
+
+
+def _tree(parser: DefaultFormulaParser, formula: str) -> Tree | None:
+    operators = "".join(token.token for token in parser.get_tokens(formula) if token.kind is Token.Kind.OPERATOR)
+    if "|" not in operators:
+        return parser.get_ast(formula)
+    if operators.count("|") == 1 and operators.find("~") < operators.find("|"):
+        with suppress(FormulaicError):
+            return parser.get_ast(formula)
+    raise InputError(
+        f"The formula {formula!r} cannot be understood. It may have one |, before the factors to absorb, as in "
+        '"y ~ x | firm + year". There are no random effects or instruments; for dependent rows, use --groups.'
+    )
 
 
 class _Algebra:
     def __init__(self, columns: Sequence[str]) -> None:
-        self.columns = columns
+        self.columns, self.exact = columns, set(columns)
         self.others: list[Name] = []
         self.nestings: dict[str, list[Name]] = {}
         self.removed: list[Name] = []
 
     def spelling(self, column: str) -> str:
-        return [*matching(column, self.columns), column][0]
+        return column if column in self.exact else [*matching(column, self.columns), column][0]
 
     def key(self, term: Sequence[Name]) -> frozenset[Name]:
         return frozenset(Name(self.spelling(name.text), True) if name.is_column else name for name in term)
@@ -111,6 +127,20 @@ class _Algebra:
                 raise InputError(f"The response {name.text} must be one column of numbers.")
             names[self.key([name])] = name
         return list(names.values())
+
+    def factors(self, side: Tree) -> list[FormulaTerm]:
+        factors = {}
+        for sign, part in _summands(side):
+            if sign == "-":
+                raise InputError(f"The factors after the | are joined by + alone. Leave out - {_spelt(part)}.")
+            names = _combination(part)
+            factors[self.key(names)] = names
+        if len(factors) > MAX_FACTORS:
+            raise InputError(
+                f"The formula absorbs {len(factors)} factors, and the limit is {MAX_FACTORS}. "
+                "Write the one with fewest levels as C(g) before the |."
+            )
+        return list(factors.values())
 
     def terms(self, tree: Tree) -> Terms:
         match _symbol(tree), getattr(tree, "args", ()):
@@ -180,6 +210,19 @@ class _Algebra:
             common = {outer_names: tuple(dict.fromkeys(name for term in outer.values() for name in term))}
             return _joined(outer, _products(common, inner))
         return _joined(outer, inner, _products(outer, inner)) if _symbol(tree) == "*" else _products(outer, inner)
+
+
+def _combination(tree: Tree) -> FormulaTerm:
+    """The names in an absorbed factor such as state:year, which fixest spells state^year."""
+    if isinstance(tree, ASTNode) and _symbol(tree) in (":", "^"):
+        return tuple(dict.fromkeys(name for part in tree.args for name in _combination(part)))
+    if _is_name(tree):
+        name = _name(tree)
+        if name.is_column or ((found := parse_expression(name.text)).is_factor and not found.root.learners()):
+            return (name,)
+    raise InputError(
+        f"{_spelt(tree)} cannot be absorbed. After the | come columns of labels, and combinations such as state:year."
+    )
 
 
 def _joined(*parts: Terms) -> Terms:
@@ -254,6 +297,11 @@ def full_rank_parts(terms: list[FormulaTerm], factors: set[Name]) -> list[list[l
     """For each term, the products that span it. True marks a factor whose reference level is left out."""
     if not factors:
         return [[[(name, False) for name in term]] for term in terms]
+    plain = [term for term in terms if factors.isdisjoint(term) and len(term) == 1]
+    crossed = {name for term in terms if len(term) > 1 for name in term}
+    if apart := {term for term in plain if term[0] not in crossed}:  # formulaic is slow on thousands of columns
+        others = iter(full_rank_parts([term for term in terms if term not in apart], factors))
+        return [[[(term[0], False)]] if term in apart else next(others) for term in terms]
     keys = {name: f"v{number}" for number, name in enumerate(dict.fromkeys(name for term in terms for name in term))}
     names = {key: name for name, key in keys.items()}
     stand_ins = pd.DataFrame(
