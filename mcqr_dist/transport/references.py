@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import gammaincinv, ndtri
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, Integers
 
 
 @lru_cache(maxsize=32)
@@ -25,6 +25,12 @@ def make_reference(kind: str, size: int, dim: int, seed: int) -> Floats:
         points = points @ (vectors / np.sqrt(values)) @ vectors.T
     points.flags.writeable = False
     return points
+
+
+def mirror_images(size: int) -> Integers:
+    """For each point u of a mirrored reference, where -u is."""
+    half = size // 2
+    return np.r_[half : 2 * half, :half, 2 * half : size]
 
 
 def _lattice(count: int, dim: int) -> Floats:
