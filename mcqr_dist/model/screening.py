@@ -78,12 +78,6 @@ class ScreenSums(NamedTuple):
 
     equations: Floats  # (4, p): for each covariate's centre and log scale, a value and a derivative
     counts: Counts
-    fading: float  # the weight on the slope between kept and set aside
-
-
-def newton_steps(equations: Floats) -> Floats:
-    """For each covariate, the step (2, p) of its centre, in scales, and of the logarithm of its scale."""
-    return np.clip(equations[::2] / np.maximum(equations[1::2], 1e-12), -1, 1)
 
 
 class Screen(NamedTuple):
@@ -139,16 +133,11 @@ class Screen(NamedTuple):
         return _equations(rows.z, rows.weights * verdict.kept, self.centres, 1 / self.scales, self.atoms)
 
     def sums(self, rows: Columns, measures: Measures, verdict: Verdict) -> ScreenSums:
-        fading = -float(rows.weights @ verdict.fading)
-        return ScreenSums(self.equations(rows, verdict), Counts.of(measures, rows.weights), fading)
-
-    def undecided(self, counts: Counts) -> float:
-        """The weight of the rows whose harm leaves them between kept and set aside."""
-        return float(counts.harms @ (4 * self.by_harm * (1 - self.by_harm)))
+        return ScreenSums(self.equations(rows, verdict), Counts.of(measures, rows.weights))
 
     def recentred(self, equations: Floats, spread: Floats) -> "Screen":
         """One Newton step for each covariate's centre and scale."""
-        shift, growth = newton_steps(equations)
+        shift, growth = np.clip(equations[::2] / np.maximum(equations[1::2], 1e-12), -1, 1)
         centres = self.centres + np.where(np.isfinite(self.scales), self.scales, 0) * shift
         return self._replace(centres=centres, scales=np.maximum(self.scales * np.exp(growth), _LEAST_SCALE * spread))
 

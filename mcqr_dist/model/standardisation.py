@@ -20,7 +20,7 @@ from mcqr_dist.kernels import kernel
 from mcqr_dist.model.design import Columns, design_gram, invert_gram
 from mcqr_dist.model.pilot import PilotFit, Whitened, scales_of
 from mcqr_dist.model.resolution import Marginals, Resolution
-from mcqr_dist.model.screening import Counts, Screen, ScreenSums, Verdict, newton_steps
+from mcqr_dist.model.screening import Counts, Screen, ScreenSums, Verdict
 from mcqr_dist.model.terms import COARSE_STEP
 from mcqr_dist.products import gram, inner
 
@@ -38,11 +38,13 @@ _ROWS_FOR_SCREEN = 1.5  # for each coefficient of a response, beyond the first t
 # These set how fast the fixed point is reached, and how closely.
 _RELAXATION = 1.3  # reweighted least squares always falls short
 _ROUGH, _CORRECTED, _FINE = 0.02, 1e-3, 5e-4  # changes of the pilot in a step, in whitened units
+_SETTLED_SLOPE, _SETTLED_ROW = 0.05, 0.2  # the most that any one slope, or share of a row's weight, may still change
 _NEW_GRAM = 0.05  # after a smaller change, the last step's matrix still serves
-_MAX_STEPS, _MAX_ROUNDS, _MAX_CORRECTIONS = 150, 30, 8
-# A correction leaves 3/√(the sample's rows) of the error that it removes, and more where weights are fading. The slopes
-# move by under a third of what is left, so this much keeps them within 0.1 standard errors (tests/test_invariance.py).
-_SAMPLE_NOISE, _FADING_PULL, _LEFT = 3.0, 8.0, 0.3
+_MAX_STEPS, _MAX_ROUNDS, _MAX_CORRECTIONS = 150, 30, 12
+# These keep row order from moving a slope by 0.1 standard errors (tests/test_invariance.py). A correction leaves
+# 3/√(the sample's rows) of the scatter's error, and the slopes move by under a third of that. It leaves under half of
+# the error in the weights, whose rows have the outermost reference points.
+_SAMPLE_NOISE, _SHAPE_LEFT, _WEIGHTS_MOVED, _OUTERMOST = 3.0, 0.3, 0.08, 2.5
 _SAMPLE_ROWS, _ROWS_PER_COVARIATE = 4096, 30
 _ROWS_PER_ROOT, _SAMPLE_CELLS = 16, 2**22  # with 16·√n rows in the sample, one correction usually leaves little enough
 
@@ -125,6 +127,13 @@ class _State(NamedTuple):
         0
     )  # the Gram matrix of (1, z) in the last least-squares step, under weights that sum to 1
     inverse: Floats | None = None
+
+
+class _Shift(NamedTuple):
+    """How far the sample's equations stand from those of all the rows, and the sample's say when they did."""
+
+    sums: "_PilotSums"
+    say: Floats
 
 
 class _PilotSums(NamedTuple):
@@ -230,24 +239,28 @@ class _Search:
         state = self.settle(state, _ROUGH)
         return state._replace(screen=state.screen and state.screen.sparing_levels(self.sample))
 
-    def settle(self, state: _State, tolerance: float, shift: _PilotSums | None = None) -> _State:
+    def settle(self, state: _State, tolerance: float, shift: _Shift | None = None) -> _State:
         """Alternate the weights and the pilot until they stand still. With a `shift`, only the pilot is learnt."""
         rows, before = self.sample, None
         for _ in range(_MAX_ROUNDS):
             if (screen := state.screen) is None or shift is not None:
-                verdict = _verdict(state, rows)
+                kept, _, say = _verdict(state, rows)
             else:
                 measures = screen.measure(rows.z, state.pilot.residuals(rows.z, rows.y).squares)
                 screen = screen.recalibrated(Counts.of(measures, rows.weights))
                 state, verdict = state._replace(screen=screen), screen.weigh(rows.z, measures)
-                screen = screen.recentred(screen.equations(rows, verdict), self.spread)
-            shares = np.array([verdict.kept, verdict.say])
-            if before is not None and np.sum(np.abs(shares - before) @ rows.weights) < tolerance / 4:
+                screen, kept, say = (
+                    screen.recentred(screen.equations(rows, verdict), self.spread),
+                    verdict.kept,
+                    verdict.say,
+                )
+            # A shift would push a level without end if its rows in the sample could all fall silent.
+            shares = np.array([kept, say if shift is None else np.maximum(say, shift.say / 2)])
+            changes = np.abs(shares - before) if before is not None else np.ones_like(shares)
+            if np.sum(changes @ rows.weights) < tolerance / 4 and changes.max() < _SETTLED_ROW:
                 break
-            state, before = (
-                self._fit(state._replace(screen=screen), rows.weights * verdict.say, tolerance, shift),
-                shares,
-            )
+            state = state._replace(screen=screen, inverse=state.inverse if changes.max() < _SETTLED_ROW else None)
+            state, before = self._fit(state, rows.weights * shares[1], tolerance, shift and shift.sums), shares
         return state
 
     def correct(self, state: _State, everything: Passes[Columns], n: float) -> tuple[_State, Floats]:
@@ -255,27 +268,31 @@ class _Search:
 
         Also returns the design's Gram matrix, from the first pass: whitening the covariates moves no estimate.
         """
-        root, kept = np.sqrt(n), None
+        rows, root, kept, verdict = self.sample, np.sqrt(n), None, _verdict(state, self.sample)
         for _ in range(_MAX_CORRECTIONS):
             query = partial(_all_sums, state.pilot, state.screen, self.joint, self.resolution.atom, kept is None)
             whole, screened, design = everything.total(partial(_in_slabs, query))
-            kept = design if kept is None else kept
-            part = self._sums(state.pilot, self.sample.weights * _verdict(state, self.sample).say)[0]
+            kept, part = design if kept is None else kept, self._sums(state.pilot, rows.weights * verdict.say)[0]
             shift = _PilotSums(*(of_all - of_sample for of_all, of_sample in zip(whole, part, strict=True)))
-            screen, before, fading, unsettled = state.screen, state.pilot, 0.0, 0.0
+            before, screen, shares = state.pilot, state.screen, verdict.kept
             if screen and screened:
-                screen, fading = screen.recentred(screened.equations, self.spread), screened.fading
-                screen = screen.recalibrated(screened.counts)
-                unsettled = screen.undecided(screened.counts) * float(
-                    np.abs(newton_steps(screened.equations)).max(initial=0.0)
-                )
-            state = self.settle(state._replace(screen=screen), min(_CORRECTED, 0.1 / root), shift)
-            shifted, turned = _distance(before, state.pilot, state.design)
-            left = turned * _SAMPLE_NOISE / np.sqrt(len(self.sample))
-            if root * max(left, _FADING_PULL * max(unsettled, fading * max(shifted, turned) / 3)) < _LEFT:
+                screen = screen.recentred(screened.equations, self.spread).recalibrated(screened.counts)
+            state = self.settle(state._replace(screen=screen), min(_CORRECTED, 0.1 / root), _Shift(shift, verdict.say))
+            verdict = _verdict(state, rows)
+            turned = _distance(before, state.pilot, state.design)[1] * _SAMPLE_NOISE / np.sqrt(len(rows))
+            if root * turned < _SHAPE_LEFT and root * self._moved_by(verdict.kept - shares, state) < _WEIGHTS_MOVED:
                 break
         assert kept is not None
         return state, kept
+
+    def _moved_by(self, change: Floats, state: _State) -> float:
+        """About how far this change in the rows' shares moves the slope that it moves most, in whitened units."""
+        assert state.inverse is not None
+        rows = self.sample.where(change != 0)
+        white = state.pilot.residuals(rows.z, rows.y)
+        signs = white.values * (rows.weights * change[change != 0] / np.sqrt(white.squares + _SOFTENING))
+        moves = np.column_stack([signs.sum(axis=1), signs @ rows.z.T]) @ state.inverse / np.sqrt(np.diag(state.inverse))
+        return _OUTERMOST * float(np.abs(moves[:, 1:]).max(initial=0.0))
 
     def _fit(self, state: _State, weights: Floats, tolerance: float, shift: _PilotSums | None = None) -> _State:
         """Iterate the pilot under fixed weights, and move the screen with it."""
@@ -286,7 +303,9 @@ class _Search:
                 inverse = invert_gram(design := design_gram(self.sample.z, steps / steps.sum()))
             sums = sums if shift is None else add_all(sums, shift)
             before, pilot = pilot, self._step(pilot, sums, inverse / steps.sum())
-            if (change := max(_distance(before, pilot, design))) < tolerance:
+            change = max(_distance(before, pilot, design))
+            each = np.abs(pilot.whitener @ (pilot.slopes - before.slopes)) * self.spread  # a rare level's too
+            if change < tolerance and each.max(initial=0.0) < _SETTLED_SLOPE:
                 break
         masses = sums.level[:, :, 1]
         shares = np.clip(masses[:, 1] / masses.sum(axis=1), 0, 1)
