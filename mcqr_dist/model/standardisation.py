@@ -38,7 +38,7 @@ _ROWS_FOR_SCREEN = 1.5  # for each coefficient of a response, beyond the first t
 # These set how fast the fixed point is reached, and how closely.
 _RELAXATION = 1.3  # reweighted least squares always falls short
 _ROUGH, _CORRECTED, _FINE = 0.02, 1e-3, 5e-4  # changes of the pilot in a step, in whitened units
-_SETTLED_SLOPE, _SETTLED_ROW = 0.05, 0.2  # the most that any one slope, or share of a row's weight, may still change
+_SETTLED_SLOPE, _SETTLED_ROW = 0.01, 0.2  # the most that any one slope, or share of a row's weight, may still change
 _NEW_GRAM = 0.05  # after a smaller change, the last step's matrix still serves
 _MAX_STEPS, _MAX_ROUNDS, _MAX_CORRECTIONS = 150, 30, 12
 # These keep row order from moving a slope by 0.1 standard errors (tests/test_invariance.py). A correction leaves
@@ -305,7 +305,7 @@ class _Search:
             before, pilot = pilot, self._step(pilot, sums, inverse / steps.sum())
             change = max(_distance(before, pilot, design))
             each = np.abs(pilot.whitener @ (pilot.slopes - before.slopes)) * self.spread  # a rare level's too
-            if change < tolerance and each.max(initial=0.0) < _SETTLED_SLOPE:
+            if change < tolerance and each.max(initial=0.0) < max(tolerance, _SETTLED_SLOPE):
                 break
         masses = sums.level[:, :, 1]
         shares = np.clip(masses[:, 1] / masses.sum(axis=1), 0, 1)
