@@ -77,6 +77,7 @@ def match_round(residuals: Floats, weights: Floats, profile: Floats, prices: Flo
     matched = signs * reach
     weighted, shares = matched * weights, (matched.T @ corners.T + 1) / (k + 1)
     value = unit * (weights @ integral) - weights.sum() * prices.mean()
-    tally = Tally(matched, weighted, weights @ shares, value, 0.0, np.vdot(weighted, residuals), weights @ reach**2)
-    starts, targets = np.arange(0, shares.size + 1, k + 1, np.uint32), np.tile(np.arange(k + 1, dtype=np.uint32), n)
+    gain = float(np.vdot(weighted, residuals))
+    tally = Tally(matched, weighted, weights @ shares, value, 0.0, gain, float(weights @ reach**2))
+    starts, targets = np.arange(n + 1, dtype=np.uint32) * (k + 1), np.tile(np.arange(k + 1, dtype=np.uint32), n)
     return RoundMatching(Coupling(starts, targets, shares.ravel()), tally, signs, reach / lengths, slope / unit)
