@@ -37,11 +37,12 @@ def summary(fit: str, style: TableFormat, level: float | None, interval: Interva
 @click.argument("fit")
 @click.argument("data")
 @click.option("--out", required=True, metavar="FILE", help="A .csv, .parquet or .zarr path.")
+@click.option("--level", type=float, help="Add each response's prediction interval at this level, such as 0.9.")
 @reading_options
-def predict(fit: str, data: str, out: str, **reading: Unpack[ReadOptions]) -> None:
+def predict(fit: str, data: str, out: str, level: float | None, **reading: Unpack[ReadOptions]) -> None:
     """Write predictions for DATA, with residuals and ranks if it holds the responses."""
     with progress_display() as progress:
-        rows = _load(fit).write_predictions(data, out, progress=progress, **reading)
+        rows = _load(fit).write_predictions(data, out, level, progress=progress, **reading)
     click.echo(printable(f"Wrote {rows:,} rows to {out}."))
 
 

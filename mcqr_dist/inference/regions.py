@@ -1,51 +1,63 @@
 """Ranks of residuals, calibrated so that the rows with rank up to a level make up that share of new rows."""
 
+import math
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats
-from mcqr_dist.errors import InputError
+from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.errors import InputError, MCQRWarning
+from mcqr_dist.files import plain
+from mcqr_dist.inference.spread import Spread
 from mcqr_dist.model.pilot import whitened
+from mcqr_dist.saved import SavedTransport
 from mcqr_dist.transport.exact import match_block
 from mcqr_dist.transport.ranks import TransportMap, cell_of, fit_cells
 from mcqr_dist.transport.references import make_reference
 
 _LEVELS = 200
 _ROWS_PER_CELL = 20  # with fewer, a cell fits its own rows too well to be calibrated on them
+_ROWS_FOR_A_SHAPE = 100  # with fewer, a fitted outline holds too few new rows (benchmarks/regions.py)
+_MATCHED_ROWS, _OUTERMOST = 2048, 0.02  # on flights, these give regions as small as four times the rows do
+_DOUBTED = 2  # the farthest rows, which may stretch a region only as far as a Cauchy tail would
 
 
 @dataclass(frozen=True)
 class Region:
+    """The regions and the intervals, at every level, of residuals that `spread` has standardised."""
+
     whitener: Floats
     terms: list[TransportMap]  # for consecutive runs of the whitened responses
     levels: Floats
     radii: Floats  # the quantiles, at those levels, of the norm of a residual's image
+    ends: Floats | None = None  # (2, d, levels): of each response's interval. Fits of format 1 have none.
+    spread: Spread | None = None  # None if the residuals do not depend on x
+    interval_spread: Spread | None = None  # the same for each response on its own
 
     @classmethod
-    def fit(cls, whitener: Floats, white: Floats, weights: Floats, terms: Sequence[tuple[Floats, Floats]]) -> "Region":
-        """From whitened residuals (d, n), and each term's points and prices."""
+    def fit(
+        cls,
+        whitener: Floats,
+        white: Floats,
+        weights: Floats,
+        terms: Sequence[tuple[Floats, Floats]],
+        shaped: bool = True,
+    ) -> "Region":
+        """From whitened residuals (d, n), and each term's points and prices. Unless `shaped`, it is an ellipsoid."""
         fitted, squares, start = [], np.zeros(len(weights)), 0
         for points, prices in terms:
-            part = white[start : (start := start + points.shape[1])]
-            cell = cell_of(part, points, prices)
-            fitted.append(fit_cells(part, cell, points, prices))
-            if len(cell) >= _ROWS_PER_CELL * len(points):
-                squares += fitted[-1].squared_norms(part, cell)
-                continue
-            order = np.lexsort((part[0], cell))
-            for held, rest in ((order[::2], order[1::2]), (order[1::2], order[::2])):
-                squares[held] += fit_cells(part[:, rest], cell[rest], points, prices).squared_norms(
-                    part[:, held], cell[held]
-                )
-        order = np.argsort(squares)
-        n = 1 / np.sum((weights / weights.sum()) ** 2)
-        # A new row falls below the i-th of n others with probability i / (n + 1).
-        shares = np.cumsum(weights[order]) / weights.sum() * n / (n + 1)
+            fit_map = _fit_map if shaped and len(weights) >= _ROWS_FOR_A_SHAPE else _identity_map
+            cells, norms = fit_map(white[start : (start := start + points.shape[1])], points, prices)
+            fitted.append(cells)
+            squares += norms
+        radii, shares = _ordered(np.sqrt(squares), weights)
+        if len(radii) > 2 * _DOUBTED:
+            last = -1 - _DOUBTED
+            radii[last:] = np.minimum(radii[last:], radii[last] * (1 - shares[last]) / (1 - shares[last:]))
         levels = shares[-1] / 2 * (1 - np.cos(np.linspace(0, np.pi, _LEVELS + 1)))
-        return cls(whitener, fitted, levels, np.sqrt(np.interp(levels, np.r_[0, shares], np.r_[0, squares[order]])))
+        return cls(whitener, fitted, levels, np.interp(levels, np.r_[0, shares], np.r_[0, radii]))
 
     @classmethod
     def around(cls, residuals: Floats) -> "Region":
@@ -54,7 +66,17 @@ class Region:
         whitener = np.diag(1 / np.where(spread > 0, spread, 1.0))
         white, points = whitened(residuals, whitener)[0], make_reference("gaussian", 64, len(residuals), 0).copy()
         weights = np.ones(white.shape[1])
-        return cls.fit(whitener, white, weights, [(points, match_block(white, weights, points).prices)])
+        return cls.fit(whitener, white, weights, matched_prices(white, weights, [points]))
+
+    def with_intervals(self, residuals: Floats, weights: Floats) -> "Region":
+        """Add intervals with equal tails for each of the residuals (d, n)."""
+        ends = np.empty((2, len(residuals), len(self.levels)))
+        chances = np.minimum((1 + self.levels) / 2, self.levels[-1])
+        for response, values in enumerate(residuals):
+            for end, sign in zip(ends, (-1, 1), strict=True):
+                ordered, shares = _ordered(sign * values, weights)
+                end[response] = sign * np.interp(chances, shares, ordered)
+        return replace(self, ends=ends)
 
     def measure(self, residuals: Floats) -> tuple[Floats, Floats]:
         """For residuals (d, n), the norm of each one's image and its whitened length. Both are NaN if it is missing."""
@@ -72,17 +94,48 @@ class Region:
     def radius(self, level: float) -> float:
         return float(np.interp(level, self.levels, self.radii))
 
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"terms": [cells._asdict() for cells in self.terms]}
+    def interval(self, level: float) -> Floats:
+        """The lower and the upper ends (2, d) of each response's standardised residual."""
+        if self.ends is None:
+            raise InputError("This fit was saved in format 1, which holds no prediction intervals. Fit it again.")
+        return np.array([[np.interp(level, self.levels, values) for values in end] for end in self.ends])
+
+    def warn_if_too_few(self, level: float, tails: int) -> None:
+        """A new row falls beyond all of n others with chance 1/(n + 1), at each of the `tails` ends."""
+        beyond, what = 1 - self.levels[-1], "region" if tails == 1 else "interval"
+        if level > 1 - tails * beyond + 1e-9:
+            warnings.warn(
+                f"There are too few rows for a {100 * level:.12g}% {what}: it takes "
+                f"{math.ceil(tails / (1 - level) - 1 - 1e-6):,}, and the fit was calibrated on {1 / beyond - 1:,.0f}. "
+                f"This is the widest {what} that they give, and it holds about {100 * (1 - tails * beyond):.4g}% of "
+                "new rows.",
+                MCQRWarning,
+                stacklevel=4,
+            )
+
+    def to_dict(self, covariates: list[str]) -> SavedTransport:
+        terms = [cells._asdict() for cells in self.terms]
+        saved: SavedTransport = plain(
+            {"whitener": self.whitener, "terms": terms, "levels": self.levels, "radii": self.radii}
+        )
+        if self.ends is not None:
+            saved["lower"], saved["upper"] = plain(self.ends)
+        if self.spread is not None:
+            saved["spread"] = self.spread.to_dict(covariates)
+        if self.interval_spread is not None:
+            saved["interval_spread"] = self.interval_spread.to_dict(covariates)
+        return saved
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any], d: int) -> "Region":
+    def from_dict(cls, saved: SavedTransport, d: int, covariates: list[str]) -> "Region":
         """The shapes are checked because compiled code will trust them."""
         try:
             terms = [
-                TransportMap(*(np.array(term[name], float) for name in TransportMap._fields)) for term in saved["terms"]
+                TransportMap(**{name: np.array(values, float) for name, values in term.items()})
+                for term in saved["terms"]
             ]
             whitener, levels, radii = (np.array(saved[name], float) for name in ("whitener", "levels", "radii"))
+            ends = np.array([saved["lower"], saved["upper"]], float) if "lower" in saved else None
             for cells in terms:
                 m, k = cells.points.shape
                 if (
@@ -95,10 +148,62 @@ class Region:
                 whitener.shape != (d, d)
                 or sum(cells.points.shape[1] for cells in terms) != d
                 or levels.shape != radii.shape
+                or (ends is not None and ends.shape != (2, d, len(levels)))
             ):
                 raise ValueError("its sizes do not match the responses")
+            if not 0 < levels[-1] < 1:
+                raise ValueError("its levels are not shares")
             if not np.isfinite(whitener).all() or not whitener.any(axis=0).all():
                 raise ValueError("its whitener is singular")
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"The saved transport is damaged: {error!r}.") from error
-        return cls(whitener, terms, levels, radii)
+        spreads = (
+            given and Spread.from_dict(given, d, covariates)
+            for given in (saved.get("spread"), saved.get("interval_spread"))
+        )
+        return cls(whitener, terms, levels, radii, ends, *spreads)
+
+
+def matched_prices(white: Floats, weights: Floats, references: Sequence[Floats]) -> list[tuple[Floats, Floats]]:
+    """Each reference, with prices that share its run of the whitened residuals (d, n) about evenly among its points."""
+    terms, start = [], 0
+    for points in references:
+        part = white[start : (start := start + points.shape[1])]
+        at, chance = _stand_ins(part, weights)
+        terms.append((points, match_block(part[:, at], weights[at] / chance, points).prices))
+    return terms
+
+
+def _stand_ins(white: Floats, weights: Floats) -> tuple[Integers, Floats]:
+    """A systematic sample to match, and each row's chance. The outer cells shape a region, so far rows are likelier."""
+    if len(weights) <= _MATCHED_ROWS:
+        return np.arange(len(weights)), np.ones(len(weights))
+    further = np.argsort(np.argsort(-np.sum(white**2, axis=0))) / len(weights)
+    appeal, order = weights / (further + _OUTERMOST), np.argsort(white[0])
+    chance = np.minimum(1, _MATCHED_ROWS * appeal / appeal.sum())
+    at = order[np.diff(np.round(np.cumsum(chance[order])), prepend=0) > 0]
+    return at, chance[at]
+
+
+def _identity_map(white: Floats, points: Floats, prices: Floats) -> tuple[TransportMap, Floats]:
+    slopes = np.tile(np.eye(len(white)), (len(points), 1, 1))
+    return TransportMap(points, prices, points, slopes), np.sum(white**2, axis=0)
+
+
+def _fit_map(white: Floats, points: Floats, prices: Floats) -> tuple[TransportMap, Floats]:
+    """The map of one term's residuals (k, n), and the squared norms of their images under maps fitted without them."""
+    m, n = len(points), white.shape[1]
+    cell = cell_of(white, points, prices)
+    whole = fit_cells(white, cell, points, prices)
+    if n >= _ROWS_PER_CELL * m:
+        return whole, whole.squared_norms(white, cell)
+    order, squares = np.lexsort((white[0], cell)), np.empty(n)
+    for held, rest in ((order[::2], order[1::2]), (order[1::2], order[::2])):
+        squares[held] = fit_cells(white[:, rest], cell[rest], points, prices).squared_norms(white[:, held], cell[held])
+    return whole, squares
+
+
+def _ordered(values: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """The values in order, and the chance that a new one falls below each: i / (n + 1) for the i-th of n."""
+    order, n = np.argsort(values), weights.sum() ** 2 / (weights @ weights)
+    return values[order], np.cumsum(weights[order]) / weights.sum() * n / (n + 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.data.blocks import Block, ModelColumns, open_blocks
 from mcqr_dist.data.streams import NamedArrays, ahead
+from mcqr_dist.errors import InputError
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.files import PathLike
 from mcqr_dist.inference.regions import Region
+from mcqr_dist.inference.spread import Local
 from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.model.screening import SET_ASIDE, Screen
 from mcqr_dist.options import ReadOptions
@@ -36,9 +39,24 @@ class Applied:
         return np.subtract(self.block.y.T, self.predictions, order="C")
 
     @cached_property
+    def local(self) -> Local | None:
+        """The centre and the scales of the residuals at each row, unless they are the same everywhere."""
+        return None if self.region.spread is None else self.region.spread.at(self.block.x.T, self.predictions)
+
+    @cached_property
+    def standardised(self) -> Floats:
+        return self.residuals if self.local is None else self.local.standardised(self.residuals)
+
+    @cached_property
     def measures(self) -> tuple[Floats, Floats]:
-        """The norm of each residual's image, and its whitened length."""
-        return self.region.measure(self.residuals)
+        """The norm of each standardised residual's image, and its whitened length."""
+        return self.region.measure(self.standardised)
+
+    def intervals(self, ends: Floats) -> Floats:
+        """The lower and upper ends (2, d, n) of each response, from those (2, d) of its standardised residual."""
+        if (spread := self.region.interval_spread) is None:
+            return self.predictions + ends[:, :, None]
+        return self.predictions + spread.at(self.block.x.T, self.predictions).restored(ends[:, :, None])
 
     @cached_property
     def set_aside(self) -> np.ndarray:
@@ -73,8 +91,17 @@ class Application:
                 self.listener(Progress("applying the fit", done := done + rows, unit="row"))
                 yield result
 
-    def write(self, out: PathLike) -> int:
-        """Write row numbers, predictions and, if the data has responses, residuals, ranks and who is set aside."""
+    def one_row(self) -> Applied:
+        """The data's only row."""
+        blocks = [*islice(self.map(lambda applied: applied, False), 2)]
+        if sum(len(applied.block.index) for applied in blocks) != 1:
+            raise InputError("A region is drawn at one row of covariates. Give just one, such as frame.iloc[[0]].")
+        if np.isnan(blocks[0].predictions).any():
+            raise InputError("The row to draw the region at has a missing value. Give a complete one.")
+        return blocks[0]
+
+    def write(self, out: PathLike, ends: Floats | None) -> int:
+        """Write predictions, any intervals and, if the data has responses, residuals, ranks and who is set aside."""
         from mcqr_dist.data.outputs import write_table
 
         def columns(applied: Applied) -> NamedArrays:
@@ -82,6 +109,9 @@ class Application:
                 return {f"{name}_{suffix}": row for name, row in zip(self.model.responses, values, strict=True)}
 
             table = {"row": applied.block.index} | named("predicted", applied.predictions)
+            if ends is not None:
+                lower, upper = applied.intervals(ends)
+                table |= named("lower", lower) | named("upper", upper)
             if applied.block.y is not None:
                 table |= named("residual", applied.residuals) | {"rank": self.region.rank(applied.measures[0])}
                 table |= {"set_aside": applied.set_aside} if self.screen else {}

@@ -1,6 +1,7 @@
 """What one pass of a fit over data finds: its worst rows, and a sample to draw."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,13 +14,13 @@ from mcqr_dist.randomness import uniform
 from mcqr_dist.results.applying import Application, Applied
 from mcqr_dist.results.record import Outlier, Record
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 LEVELS = (0.5, 0.9, 0.99)
 
-_FAR_RANK = 0.99  # ranks saturate, so rows beyond this one are ordered by distance
 _SAMPLE_ROWS = 3000
 _LEVERAGE_ROWS = 20
-
-Scored = list[tuple[float, Outlier]]
 
 
 def _largest(values: Floats, count: int) -> Integers:
@@ -28,43 +29,49 @@ def _largest(values: Floats, count: int) -> Integers:
     return chosen[~np.isnan(values[chosen])]
 
 
-def _worst(fit: Record, top: int, applied: Applied) -> Scored:
+def _worst(fit: Record, top: int, applied: Applied) -> list[Outlier]:
     (radius, distance), region, aside = applied.measures, applied.region, applied.set_aside
-    far = region.radius(_FAR_RANK)
-    badness = np.where(radius > far, far + distance, radius)
-    chosen = np.r_[_largest(np.where(aside, badness, np.nan), top), _largest(np.where(aside, np.nan, badness), top)][
-        :top
-    ]
+    chosen = np.concatenate([_largest(np.where(among, distance, np.nan), top) for among in (aside, ~aside)])[:top]
     scales, culprits = scales_of(region.whitener), np.full(len(chosen), -1)
     if applied.screen is not None:
         culprits = applied.screen.culprits(np.ascontiguousarray(applied.block.x[chosen].T))
     return [
-        (
-            float(badness[at]),
-            {
-                "row": int(applied.block.index[at]),
-                "rank": float(region.rank(radius[at])),
-                "distance": float(distance[at]),
-                "set_aside": bool(aside[at]),
-                "response": fit.responses[int(np.argmax(np.abs(applied.residuals[:, at]) / scales))],
-                "covariate": None if culprit < 0 else fit.covariates[culprit],
-                "residuals": dict(zip(fit.responses, applied.residuals[:, at].tolist(), strict=True)),
-                "values": applied.block.values(at),
-            },
-        )
+        {
+            "row": int(applied.block.index[at]),
+            "rank": float(region.rank(radius[at])),
+            "distance": float(distance[at]),
+            "set_aside": bool(aside[at]),
+            "response": fit.responses[int(np.argmax(np.abs(applied.standardised[:, at]) / scales))],
+            "covariate": None if culprit < 0 else fit.covariates[culprit],
+            "residuals": dict(zip(fit.responses, applied.residuals[:, at].tolist(), strict=True)),
+            "values": applied.block.values(at),
+        }
         for at, culprit in zip(chosen, culprits, strict=True)
     ]
 
 
-def _merged(earlier: Scored, later: Scored, top: int) -> Scored:
-    return sorted(earlier + later, key=lambda item: (not item[1]["set_aside"], -item[0], item[1]["row"]))[:top]
+def _merged(earlier: list[Outlier], later: list[Outlier], top: int) -> list[Outlier]:
+    return sorted(earlier + later, key=lambda item: (not item["set_aside"], -item["distance"], item["row"]))[:top]
 
 
 def find_outliers(fit: Record, application: Application, top: int) -> list[Outlier]:
-    worst: Scored = []
+    worst: list[Outlier] = []
     for found in application.map(lambda applied: _worst(fit, top, applied), True):
         worst = _merged(worst, found, top)
-    return plain([row for _, row in worst])
+    return plain(worst)
+
+
+def outlier_frame(outliers: list[Outlier], responses: list[str], data: object) -> "pd.DataFrame":
+    """A column of the data that is named like one of the table's own gets the suffix `_value`."""
+    import pandas as pd
+
+    frame = pd.DataFrame(outliers, columns=["row", "rank", "distance", "set_aside", "response", "covariate"])
+    residuals = pd.DataFrame([item["residuals"] for item in outliers], columns=responses).add_suffix("_residual")
+    frame = frame.join(residuals).join(pd.DataFrame([item["values"] for item in outliers]), rsuffix="_value")
+    parts = data if isinstance(data, tuple | list) else [data]
+    labelled = next((part for part in parts if isinstance(part, pd.DataFrame | pd.Series)), None)
+    rows = frame["row"].to_numpy(int)
+    return frame.set_axis(rows if labelled is None else labelled.index[rows])
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,7 @@ def survey(fit: Record, application: Application, top: int) -> Survey:
     def keep(keys: Floats, leverage: Floats) -> Integers:
         return np.union1d(_largest(keys, _SAMPLE_ROWS), _largest(leverage, _LEVERAGE_ROWS))
 
-    def examine(applied: Applied) -> tuple[Scored, Floats, Floats]:
+    def examine(applied: Applied) -> tuple[list[Outlier], Floats, Floats]:
         (radius, distance), index = applied.measures, applied.block.index
         with np.errstate(over="ignore", invalid="ignore"):
             z = whitener @ centred(applied.block.x, mean)
@@ -98,7 +105,7 @@ def survey(fit: Record, application: Application, top: int) -> Survey:
         )
         return _worst(fit, top, applied), np.array([np.sum(radius <= limit) for limit in (*radii, np.inf)]), drawn
 
-    worst: Scored = []
+    worst: list[Outlier] = []
     counts, sample = np.zeros(len(LEVELS) + 1), np.empty((5 + len(fit.responses), 0))
     for found, inside, drawn in application.map(examine, True):
         worst, counts, sample = _merged(worst, found, top), counts + inside, np.hstack([sample, drawn])
@@ -106,7 +113,7 @@ def survey(fit: Record, application: Application, top: int) -> Survey:
     if counts[-1] == 0:
         raise InputError("The data has no complete row.")
     random = _largest(sample[0], _SAMPLE_ROWS)
-    outliers = plain([row for _, row in worst])
+    outliers = plain(worst)
     return Survey(
         int(counts[-1]),
         counts[:-1] / counts[-1],

@@ -56,7 +56,7 @@ class Fit(Record):
     @property
     def covariance(self) -> Floats:
         """Of all estimates, in the order of `to_frame`: each response's intercept, then its slopes."""
-        errors = self.all_std_errors.ravel()
+        errors = self.narrowed().all_std_errors.ravel()
         return self.correlation * np.outer(errors, errors)
 
     def with_intervals(self, level: float | None = None, kind: IntervalKind | None = None) -> "Fit":
@@ -112,7 +112,30 @@ class Fit(Record):
         """
         return self._each_row(data, reading, False, lambda rows: rows.predictions.T).reshape(-1, len(self.responses))
 
-    def write_predictions(self, data: object, out: PathLike, **reading: Unpack[ApplyOptions]) -> int:
+    def prediction_intervals(
+        self, data: object, level: float = 0.9, **reading: Unpack[ApplyOptions]
+    ) -> tuple[Floats, Floats]:
+        """For each row and each response on its own, an interval that holds `level` of new rows, with equal tails.
+
+        Parameters
+        ----------
+        data, **reading
+            As for `predict`.
+        level : float
+            It warns if the fit had too few rows for this level.
+
+        Returns
+        -------
+        lower, upper : ndarray (n, d)
+        """
+        ends = self._ends(level)
+        both = self._each_row(data, reading, False, lambda rows: rows.intervals(ends).T)
+        lower, upper = both.reshape(-1, len(self.responses), 2).transpose(2, 0, 1)
+        return lower, upper
+
+    def write_predictions(
+        self, data: object, out: PathLike, level: float | None = None, **reading: Unpack[ApplyOptions]
+    ) -> int:
         """Stream row numbers and predictions to a file, with residuals and ranks if `data` holds the responses.
 
         Parameters
@@ -121,6 +144,8 @@ class Fit(Record):
             As for `predict`.
         out : path
             Ends in .csv, .parquet or .zarr. An existing file is replaced only if it holds predictions.
+        level : float, optional
+            Also write each response's prediction interval at this level.
 
         Returns
         -------
@@ -128,7 +153,7 @@ class Fit(Record):
             The number of rows written.
         """
         guard_output(out, "predictions", data)
-        return self._apply(data, **reading).write(out)
+        return self._apply(data, **reading).write(out, None if level is None else self._ends(level))
 
     def ranks(self, data: object, **reading: Unpack[ApplyOptions]) -> Floats:
         """Each row's centre-outward rank.
@@ -147,18 +172,26 @@ class Fit(Record):
         -------
         ndarray (n,) of bool
         """
-        require_level(level)
-        return self._each_row(data, reading, True, lambda rows: rows.measures[0]) <= self._region.radius(level)
+        radius = self._radius(level)
+        return self._each_row(data, reading, True, lambda rows: rows.measures[0]) <= radius
 
-    def contours(self, level: float = 0.9, responses: tuple[str, str] | None = None) -> list[Floats]:
-        """The outline of the region of residuals.
+    def contours(
+        self,
+        level: float = 0.9,
+        responses: tuple[str, str] | None = None,
+        at: object = None,
+        **reading: Unpack[ApplyOptions],
+    ) -> list[Floats]:
+        """The outline of the region of residuals. Add a row's predictions to get that of its responses.
 
         Parameters
         ----------
         level : float
             The share of rows that the region holds.
         responses : pair of str, optional
-            By default the first two. The residuals of any others are held at zero.
+            By default the first two. The residuals of any others are held at their centre.
+        at : data with one row, optional
+            The covariates to draw the region at, as for `predict`. By default it has a typical row's size.
 
         Returns
         -------
@@ -167,14 +200,15 @@ class Fit(Record):
         """
         from mcqr_dist.results.contours import contour
 
-        require_level(level)
+        radius = self._radius(level)
         names = self.responses[:2] if responses is None else list(responses)
         if len(set(names) & set(self.responses)) != 2 or len(names) != 2:
             raise InputError(f"Contours need two different responses from among {', '.join(self.responses)}.")
-        return contour(self._region, level, (self.responses.index(names[0]), self.responses.index(names[1])))
+        pair = self.responses.index(names[0]), self.responses.index(names[1])
+        return contour(self._region, radius, pair, None if at is None else self._apply(at, **reading).one_row().local)
 
     def outliers(self, data: object, top: int = 10, **reading: Unpack[ApplyOptions]) -> list[Outlier]:
-        """The `top` rows that the fit explains worst: those that are set aside, and then the others, worst first.
+        """The `top` rows that the fit explains worst: those that are set aside, and then the others, farthest first.
 
         Returns
         -------
@@ -185,14 +219,24 @@ class Fit(Record):
         from mcqr_dist.results.diagnostics import find_outliers
 
         require_count("top", top, 1, MAX_OUTLIERS)
-        return find_outliers(self, self._apply(data, **reading), top)
+        return find_outliers(self.narrowed(), self._apply(data, **reading), top)
+
+    def outlier_frame(self, data: object, top: int = 10, **reading: Unpack[ApplyOptions]) -> "pd.DataFrame":
+        """`outliers` as a table. If `data` is a pandas frame, or a pair of them, its rows keep their index labels."""
+        from mcqr_dist.results.diagnostics import outlier_frame
+
+        return outlier_frame(self.outliers(data, top, **reading), self.responses, data)
 
     def plot(self, data: object = None, **reading: Unpack[ApplyOptions]) -> "Figure":
         """A matplotlib figure of the coefficients and the regions, with the residuals of `data` if it is given."""
         from mcqr_dist.results.diagnostics import survey
         from mcqr_dist.results.plots import overview
 
-        return overview(self, self._region, None if data is None else survey(self, self._apply(data, **reading), 1))
+        return overview(
+            self.narrowed(),
+            self._region,
+            None if data is None else survey(self.narrowed(), self._apply(data, **reading), 1),
+        )
 
     def report(self, data: object, out: PathLike, **reading: Unpack[ApplyOptions]) -> None:
         """Write one self-contained HTML page about the fit on `data`.
@@ -208,22 +252,34 @@ class Fit(Record):
         from mcqr_dist.results.pages import report_page
 
         guard_output(out, "report", data)
-        write_text(out, report_page(self, self._region, survey(self, self._apply(data, **reading), 15)))
+        write_text(out, report_page(self, self._region, survey(self.narrowed(), self._apply(data, **reading), 15)))
 
     @cached_property
     def _region(self) -> "Region":
         from mcqr_dist.inference.regions import Region
 
-        return Region.from_dict(dict(self.transport), len(self.responses))
+        return Region.from_dict(self.transport, len(self.responses), self.narrowed().covariates)
+
+    def _radius(self, level: float) -> float:
+        require_level(level)
+        self._region.warn_if_too_few(level, tails=1)
+        return self._region.radius(level)
+
+    def _ends(self, level: float) -> Floats:
+        require_level(level)
+        ends = self._region.interval(level)
+        self._region.warn_if_too_few(level, tails=2)
+        return ends
 
     def _apply(self, data: object, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
         from mcqr_dist.model.screening import Screen
         from mcqr_dist.results.applying import Application, ModelColumns
 
         require_known(ReadOptions, reading, "The reading")
-        model = ModelColumns(self.covariates, self.responses, self.encoding)
-        screen = Screen.from_dict(self.screen, len(self.responses), len(self.covariates)) if self.screen else None
-        return Application(data, model, self.estimates, self._region, screen, reading, progress)
+        fit = self.narrowed()
+        model = ModelColumns(fit.covariates, fit.responses, fit.encoding, self.covariates)
+        screen = Screen.from_dict(fit.screen, len(fit.responses), len(fit.covariates)) if fit.screen else None
+        return Application(data, model, fit.estimates, self._region, screen, reading, progress)
 
     def _each_row(
         self, data: object, reading: ApplyOptions, responses: bool, value: Callable[["Applied"], Floats]

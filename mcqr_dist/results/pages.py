@@ -24,15 +24,17 @@ def notebook_view(fit: Record) -> str:
     return (
         _templates()
         .get_template("summary.html")
-        .render(cells=tables.cells(fit), facts=tables.facts(fit), notes=fit.notes)
+        .render(cells=tables.cells(fit.narrowed()), facts=tables.facts(fit), notes=fit.notes)
     )
 
 
-def report_page(fit: Record, region: Region, rows: Survey) -> str:
+def report_page(whole: Record, region: Region, rows: Survey) -> str:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     from mcqr_dist.results import plots
+
+    fit = whole.narrowed()
 
     def picture(draw: Callable[[Any], None], height: float) -> str:
         with rc_context(plots.STYLE):
@@ -57,7 +59,7 @@ def report_page(fit: Record, region: Region, rows: Survey) -> str:
             fit=fit,
             title=fit.encoding["formula"] if fit.encoding else ", ".join(fit.responses),
             cells=tables.cells(fit),
-            facts=tables.facts(fit),
+            facts=tables.facts(whole),
             notes=fit.notes,
             rows=rows,
             coverage=list(zip(LEVELS, rows.inside, strict=True)),

@@ -87,7 +87,7 @@ def draw_residuals(figure: Any, fit: Record, region: Region, rows: Survey | None
         own = d > 2 and drawn is not None
         shape, along = (Region.around(drawn[list(pair)]), (0, 1)) if own and drawn is not None else (region, pair)
         for level, colour in zip((0.5, 0.75, 0.9), (_INK, "#1b9e77", _ACCENT), strict=True):
-            for number, line in enumerate(contour(shape, level, along)):
+            for number, line in enumerate(contour(shape, shape.radius(level), along)):
                 axis.plot(*line.T, color=colour, linewidth=1.3, label=None if number else f"{level:.0%}")
         axis.margins(0.25)
         axis.set(xlim=axis.get_xlim(), ylim=axis.get_ylim())
