@@ -87,9 +87,12 @@ class Fit(Record):
         """
         return test_hypothesis(self, hypothesis)
 
-    def summary(self, format: TableFormat = "table") -> str:
-        """The coefficients beside least squares, as "table", "csv", "markdown" or "latex"."""
-        return tables.render(self, format)
+    def summary(self, format: TableFormat = "table", *, verbose: bool = False) -> str:
+        """The coefficients beside least squares, as "table", "csv", "markdown" or "latex".
+
+        `verbose` adds how the solver ended.
+        """
+        return tables.render(self, format, verbose)
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each response and term."""
