@@ -26,7 +26,9 @@ def columns(fit: Record) -> dict[str, list[str] | list[float]]:
             ("ci_upper", "intercept_ci_upper", "ci_upper"),
         )
     }
-    numbers["p_value"] = 2 * stdtr(fit.degrees_of_freedom, -np.abs(numbers["estimate"] / numbers["std_error"]))
+    numbers["p_value"] = 2 * stdtr(
+        fit.all_degrees_of_freedom.ravel(), -np.abs(numbers["estimate"] / numbers["std_error"])
+    )
     numbers["least_squares"] = fit.least_squares.ravel()
     terms = [INTERCEPT, *fit.covariates]
     labels = {"response": [name for name in fit.responses for _ in terms], "term": terms * len(fit.responses)}
@@ -102,12 +104,18 @@ def _solver_facts(fit: Record) -> list[str]:
     ]
 
 
-def by_response(rows: layout.Grid) -> list[list[str]]:
+def by_response(rows: layout.Grid, spaced: bool = True) -> list[list[str]]:
     """For a terminal: each response as a heading above its rows, in place of a column."""
     lines: list[list[str]] = []
     for response, run in groupby(rows, itemgetter(0)):
-        lines += [[""]] * bool(lines) + [[f"{response}:"]] * bool(response) + [list(row[1:]) for row in run]
+        lines += [[""]] * bool(spaced and lines) + [[f"{response}:"]] * bool(response) + [list(row[1:]) for row in run]
     return lines
+
+
+def two_lines(header: list[str]) -> layout.Grid:
+    """The header that goes with `by_response`. Its columns are narrow, to leave room for the terms."""
+    upper, _, lower = zip(*(title.rpartition(" ") for title in header[1:]), strict=True)
+    return [upper, lower]
 
 
 def render(fit: Record, style: TableFormat, verbose: bool = False) -> str:
@@ -118,5 +126,4 @@ def render(fit: Record, style: TableFormat, verbose: bool = False) -> str:
     rows, notes = cells(fit), facts(fit, verbose)
     if style != "table":
         return (layout.markdown if style == "markdown" else layout.latex)(rows, notes)
-    upper, _, lower = zip(*(title.rpartition(" ") for title in rows[0][1:]), strict=True)
-    return "\n".join(layout.terminal([upper, lower], by_response(rows[1:])) + layout.wrapped(notes))
+    return "\n".join(layout.terminal(two_lines(rows[0]), by_response(rows[1:])) + layout.wrapped(notes))
