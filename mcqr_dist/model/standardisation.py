@@ -39,6 +39,7 @@ _ROWS_FOR_SCREEN = 1.5  # for each coefficient of a response, beyond the first t
 _RELAXATION = 1.3  # reweighted least squares always falls short
 _ROUGH, _CORRECTED, _FINE = 0.02, 1e-3, 5e-4  # changes of the pilot in a step, in whitened units
 _SETTLED_SLOPE, _SETTLED_ROW = 0.01, 0.2  # the most that any one slope, or share of a row's weight, may still change
+_SLOW = 0.6  # after a correction that leaves more than this share of the last, the next is damped
 _NEW_GRAM = 0.05  # after a smaller change, the last step's matrix still serves
 _MAX_STEPS, _MAX_ROUNDS, _MAX_CORRECTIONS = 150, 30, 12
 # These keep row order from moving a slope by 0.1 standard errors (tests/test_invariance.py). A correction leaves
@@ -269,18 +270,23 @@ class _Search:
         Also returns the design's Gram matrix, from the first pass: whitening the covariates moves no estimate.
         """
         rows, root, kept, verdict = self.sample, np.sqrt(n), None, _verdict(state, self.sample)
+        shifts, moves = list[_PilotSums](), [np.inf, np.inf]
         for _ in range(_MAX_CORRECTIONS):
             query = partial(_all_sums, state.pilot, state.screen, self.joint, self.resolution.atom, kept is None)
             whole, screened, design = everything.total(partial(_in_slabs, query))
             kept, part = design if kept is None else kept, self._sums(state.pilot, rows.weights * verdict.say)[0]
             shift = _PilotSums(*(of_all - of_sample for of_all, of_sample in zip(whole, part, strict=True)))
+            if moves[-1] > _SLOW * moves[-2]:  # a level with few rows in the sample can overshoot to and fro
+                shift = _PilotSums(*((new + old) / 2 for new, old in zip(shift, shifts[-1], strict=True)))
+            shifts.append(shift)
             before, screen, shares = state.pilot, state.screen, verdict.kept
             if screen and screened:
                 screen = screen.recentred(screened.equations, self.spread).recalibrated(screened.counts)
             state = self.settle(state._replace(screen=screen), min(_CORRECTED, 0.1 / root), _Shift(shift, verdict.say))
             verdict = _verdict(state, rows)
             turned = _distance(before, state.pilot, state.design)[1] * _SAMPLE_NOISE / np.sqrt(len(rows))
-            if root * turned < _SHAPE_LEFT and root * self._moved_by(verdict.kept - shares, state) < _WEIGHTS_MOVED:
+            moves.append(root * self._moved_by(verdict.kept - shares, state))
+            if root * turned < _SHAPE_LEFT and moves[-1] < _WEIGHTS_MOVED:
                 break
         assert kept is not None
         return state, kept
