@@ -137,6 +137,8 @@ def checkpoint_folder(out: Path) -> Iterator[Path]:
 
 def plain(value: Any) -> Any:
     """A value as JSON holds it: arrays become lists, and numbers that are not finite become None."""
+    if isinstance(value, str):  # first, since a factor may have millions of labels
+        return value
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if hasattr(value, "tolist"):

@@ -58,6 +58,15 @@ class SavedEncoding(TypedDict):
     covariates: list[SavedCovariate]
 
 
+class SavedFactor(TypedDict):
+    """An absorbed factor."""
+
+    name: str
+    n_levels: Count
+    levels: list[str]
+    effects: str  # levels × responses little-endian doubles, in base 64
+
+
 class SavedPilot(TypedDict):
     centre: Vector
     slopes: list[list[float]]

@@ -128,6 +128,8 @@ def matrix_source(holder: Holder, formula: str | None, options: FitOptions, poli
     contents["Y"] = "labels" if policy.labels else "numbers"
     opened = Matrices(holder, {"X": holder.get("X"), "Y": holder.get("Y"), **extras}, contents)
     p, d = opened.widths["X"], opened.widths["Y"]
+    if policy.labels and origin.factors:
+        raise InputError(f"{holder.name} was converted with absorbed effects, which the classifier cannot use.")
     if policy.labels and d != 1:
         raise InputError(f"Y has {d} columns ({holder.name}), but the classifier takes one column of labels.")
     if policy.labels and p == 0:
@@ -170,7 +172,7 @@ def _companions(
     if holder.converted:
         origin = _as_converted(holder.converted, holder.name, formula, options)
         coded = GROUPINGS[: 1 + origin.two_way] if origin.groups else ()
-        held = ["weights", *coded] if origin.weights else coded
+        held = [*["weights"] * bool(origin.weights), *["levels"] * bool(origin.factors), *coded]
         return origin, {name: holder.get(name) for name in held}, [[name] for name in coded]
     if formula is not None:
         raise InputError(f"A formula names the columns of a table, but X and Y are given ({holder.name}). Drop it.")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.data.factors import Factor
 from mcqr_dist.data.streams import NamedArrays
 from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.options import WhereOptions
@@ -54,6 +55,7 @@ class Rows:
     reasons: Counter[tuple[str, str]] = field(default_factory=Counter)  # (column, reason): rows
     checksum: int = 0  # of the arrays as they were read, if reading them again could give others
     crossed: Integers | None = None  # the second grouping of two-way errors
+    levels: Integers | None = None  # (n, factors): the numbers of the row's levels of the absorbed factors
 
 
 class Piece(NamedTuple):
@@ -74,10 +76,12 @@ class Origin:
     reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     two_way: bool = False  # a + in `groups` may also be part of a column's name
+    factors: list[Factor] = field(default_factory=list)  # those that are absorbed
 
     def to_dict(self) -> dict[str, Any]:
         dropped = [{"column": c, "reason": reason, "rows": n} for (c, reason), n in sorted(self.reasons.items())]
-        return {name: value for name, value in vars(self).items() if name != "reasons"} | {"dropped": dropped}
+        simple = {name: value for name, value in vars(self).items() if name not in ("reasons", "factors")}
+        return simple | {"dropped": dropped}
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class Source:
 
 def checksum(rows: Rows) -> int:
     value = 0
-    for values in (rows.index, rows.x, rows.y, rows.weights, rows.groups, rows.crossed):
+    for values in (rows.index, rows.x, rows.y, rows.weights, rows.groups, rows.crossed, rows.levels):
         if values is not None:
             value = google_crc32c.extend(value, values.ravel("K").view(np.uint8))
     return value
@@ -132,7 +136,7 @@ def require_unchanged(name: str, seen: Counter[int], rows: Rows) -> Rows:
 
 
 def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
-    """The usable rows of `X`, `Y`, `rows` and perhaps `weights` and `GROUPINGS`. Those left out are counted.
+    """The usable rows of `X`, `Y`, `rows` and perhaps `weights`, `levels` and `GROUPINGS`. Others are counted.
 
     `names` labels X's columns and then Y's. Each grouping holds codes from `group_codes`.
     """
@@ -170,6 +174,7 @@ def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
         int((~keep).sum()),
         +reasons,
         crossed=None if crossed is None else crossed[kept].astype(np.int64),
+        levels=run["levels"][kept].astype(np.int32, copy=False) if "levels" in run else None,
     )
 
 
@@ -297,10 +302,10 @@ def column_names(given: object, count: int, letter: str) -> list[str]:
 
 
 def require_aligned(shapes: dict[str, tuple[int, ...]], where: str) -> int:
-    """Check that arrays have the same number of rows, and return it. Only X and Y may have columns."""
+    """Check that arrays have the same number of rows, and return it. Only X, Y and levels have columns."""
     first = next(iter(shapes))
     for name, shape in shapes.items():
-        if len(shape) not in ((1, 2) if name in ("X", "Y") else (1,)):
+        if len(shape) not in ((1, 2) if name in ("X", "Y", "levels") else (1,)):
             raise InputError(f"{name} has shape {shape} ({where}), but it needs one row for each observation.")
         if shape[0] != shapes[first][0]:
             raise InputError(

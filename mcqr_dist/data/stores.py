@@ -2,10 +2,13 @@
 
 from collections import Counter
 from functools import cached_property
+from itertools import starmap
 from typing import NotRequired, TypedDict
 
+import msgspec
 import numpy as np
 
+from mcqr_dist.data.factors import Factor
 from mcqr_dist.data.location import Location
 from mcqr_dist.data.members import Members
 from mcqr_dist.data.rows import Origin
@@ -55,6 +58,7 @@ class _SavedOrigin(TypedDict):
     dropped: list[LeftOut]
     notes: list[str]
     two_way: NotRequired[bool]
+    factors: NotRequired[list[str]]
 
 
 def stored_origin(members: Members) -> Origin | None:
@@ -65,4 +69,14 @@ def stored_origin(members: Members) -> Origin | None:
     saved = versioned(attribute, _SavedOrigin, where, "that of a converted store", STORE_VERSION)
     reasons = Counter({(item["column"], item["reason"]): item["rows"] for item in saved["dropped"]})
     weights, groups, two_way = saved["weights"], saved["groups"], saved.get("two_way", False)
-    return Origin(weights, groups, saved["encoding"], saved["n_dropped"], reasons, saved["notes"], two_way)
+    factors = _factors(members, saved["factors"]) if "factors" in saved else []
+    return Origin(weights, groups, saved["encoding"], saved["n_dropped"], reasons, saved["notes"], two_way, factors)
+
+
+def _factors(members: Members, names: list[str]) -> list[Factor]:
+    """Their labels are too many for an attribute, so an array holds them as the bytes of a JSON list of lists."""
+    text = members.read("labels", 0, members.shape("labels")[0]).tobytes()
+    try:
+        return [*starmap(Factor, zip(names, msgspec.json.decode(text, type=list[list[str]]), strict=True))]
+    except ValueError as error:
+        raise InputError(f"The labels in {members.location} are damaged ({error}). Convert the table again.") from error

@@ -29,9 +29,13 @@ class _Sliceable(Sized, Protocol):
 S = TypeVar("S", bound=_Sliceable)
 
 
+def slab_rows(width: int) -> int:
+    return max(1, min(_SLAB_ROWS, _SLAB_CELLS // max(width, 1)))
+
+
 def slabs(rows: S, width: int) -> Iterator[S]:
     """The rows in runs short enough to stay in cache and to hold `width` numbers each."""
-    size = min(_SLAB_ROWS, _SLAB_CELLS // max(width, 1))
+    size = slab_rows(width)
     if len(rows) <= size:
         yield rows
     else:

@@ -27,6 +27,7 @@ R = TypeVar("R")
 
 _LOCAL_CELLS = 2**18  # data with this few values is faster to work on here than through tasks
 _EXTRA_COLUMNS = 5  # weights, row numbers and the like, which are kept beside X and Y
+_FORMS = 5  # of the rows, that a fit with absorbed effects may hold at once
 
 
 class Dataset:
@@ -50,7 +51,7 @@ class Dataset:
         self.width = len(source.covariates) + len(source.responses)
         self.is_small = source.n_rows * self.width <= _LOCAL_CELLS
         size, room = 8 * source.n_rows * (self.width + _EXTRA_COLUMNS), runner.cache_bytes(source.in_memory)
-        self._fits = size <= room
+        self._fits, self._room = size <= room, room
         self.report(Progress("reading"))
         rows = rows or Partitions[Rows].of(runner, source.pieces)
         self.holds_rows = source.in_memory or 2 * size <= room  # so that a pass over them reads nothing
@@ -71,6 +72,32 @@ class Dataset:
         """Another form of the rows, held in memory if there is room."""
         return rows.kept() if self._fits and not self.is_small else rows
 
+    def held(self, rows: Partitions[T], row_bytes: int | None = None) -> Partitions[T]:
+        """One of several forms of the rows that are each made only once: in memory if all fit, and else on disk."""
+        return rows.kept() if self._has_room(row_bytes) else self._on_disk(rows)
+
+    def held_passes(self, passes: Passes[T], row_bytes: int | None = None) -> Passes[T]:
+        return Passes(self.held(passes.rows, row_bytes)) if isinstance(passes.rows, Partitions) else passes
+
+    def dealt(self, cut: Callable[[Rows], list[tuple[int, T]]], count: int, join: Callable[[T], R]) -> Partitions[R]:
+        """The rows shuffled into `count` partitions and held. Each must get a piece, and `join` takes their sum."""
+        pieces = cast(Partitions[T], self.rows.shuffled(cut, count, not self._has_room(None)))
+        return self.held(pieces.map(join))
+
+    def derived(self, source: Source, rows: Partitions[Rows]) -> "Dataset":
+        """A data set of rows that were made from these, and are held."""
+        derived = Dataset(source, self.runner, self._cleanup, self._listener, None, rows)
+        derived.journal = self.journal
+        return derived
+
+    def _has_room(self, row_bytes: int | None) -> bool:
+        size = self.source.n_rows * (row_bytes or 8 * (self.width + _EXTRA_COLUMNS))
+        return _FORMS * size <= self._room or not self.runner.shares_memory  # workers spill by themselves
+
+    def _on_disk(self, rows: Partitions[T]) -> Partitions[T]:
+        folder = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="mcqr-blocks-")))
+        return Partitions.of(self.runner, [(load, ()) for load in rows.map(partial(_spill, folder)).collect()])
+
     def passes(self, rows: Partitions[T], *made_by: object) -> Passes[T]:
         """The rows, ready for queries. Their answers are checkpointed under whatever the rows were `made_by`."""
         return Passes(add_all(*rows.collect())) if self.is_small else Passes(rows, self._journal(*made_by))
@@ -79,11 +106,8 @@ class Dataset:
         """The residuals in random order, for the block stage, from rows that are keyed by their content."""
         on_disk = self.runner.shares_memory and not self._fits
         dealt = deal(rows, steps, len(row_ranges(self.moments.n_rows, self.width)), on_disk)
-        if on_disk:
-            folder = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="mcqr-blocks-")))
-            dealt = Partitions.of(self.runner, [(load, ()) for load in dealt.map(partial(_spill, folder)).collect()])
         # A partition that was dealt no rows is None, which passes skip.
-        held = cast(Partitions[Residuals], dealt if on_disk else dealt.kept())
+        held = cast(Partitions[Residuals], self._on_disk(dealt) if on_disk else dealt.kept())
         return Passes(held, self._journal(steps, *made_by))
 
     def spread(self, rows: T, jobs: Sequence[Callable[[T], R]]) -> Iterator[R]:

@@ -119,7 +119,7 @@ def moments(rows: Rows) -> Moments:
             x *= np.sqrt(weights)
         scatter = gram(x)
     squares = float(weights @ weights)
-    extras = rows.weights, rows.groups, rows.crossed
+    extras = rows.weights, rows.groups, rows.crossed, *(() if rows.levels is None else rows.levels.T.astype(np.int64))
     state = content_hashes(rows, rows.index, *(extra for extra in extras if extra is not None))
     means = (rows.x[0] + mean, scatter, y_mean, cross)
     return Moments(n, rows.n_dropped, rows.reasons, weight, squares, *means, int(state.sum()), quantiles)
@@ -186,6 +186,7 @@ class Columns:
     index: Integers
     groups: Integers | None
     crossed: Integers | None = field(default=None, kw_only=True)  # the second grouping of two-way errors
+    levels: Integers | None = field(default=None, kw_only=True)  # (factors, n), as model/panel.py numbers them
     kept: Floats | None = field(default=None, kw_only=True)  # the share of its weight that screening left each row
     fading: Floats | None = field(default=None, kw_only=True)  # the derivative of log(kept) in log ‖residual‖
 
@@ -239,7 +240,12 @@ def as_columns(origin: Floats, weight: float, rows: Rows) -> Columns:
     n = len(rows.index)
     weights = np.full(n, 1 / weight) if rows.weights is None else rows.weights / weight
     z, y = centred(rows.x, origin), np.ascontiguousarray(rows.y.T)
-    return Columns(z, y, weights, np.broadcast_to(0.0, n), rows.index, rows.groups, crossed=rows.crossed)
+    return _columns(rows, z, y, weights, np.broadcast_to(0.0, n))
+
+
+def _columns(rows: Rows, z: Floats, y: Floats, weights: Floats, squares: Floats) -> Columns:
+    levels = None if rows.levels is None else rows.levels.T
+    return Columns(z, y, weights, squares, rows.index, rows.groups, crossed=rows.crossed, levels=levels)
 
 
 def draw_sample(moments: Moments, sketch: Floats, size: int | None, seed: int, rows: Rows) -> Columns:
@@ -250,5 +256,5 @@ def draw_sample(moments: Moments, sketch: Floats, size: int | None, seed: int, r
     for run in _runs(*rows.x.shape):
         white = sketch @ centred(rows.x[run], moments.x_mean)
         np.einsum("ij,ij->j", white, white, out=squares[run])
-    columns = Columns(rows.x.T, rows.y.T, weights, squares, rows.index, rows.groups, crossed=rows.crossed)
+    columns = _columns(rows, rows.x.T, rows.y.T, weights, squares)
     return columns if size is None else columns.sample(size, seed)

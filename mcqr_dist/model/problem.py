@@ -17,7 +17,7 @@ from mcqr_dist.model.dealing import keyed_by_content
 from mcqr_dist.model.design import Basis, Columns, Moments, as_columns, content_hashes, draw_sample
 from mcqr_dist.model.pilot import PilotFit, Residuals, scales_of, turned
 from mcqr_dist.model.redundancy import Covariates, independent_covariates
-from mcqr_dist.model.resolution import Marginals
+from mcqr_dist.model.resolution import Floors, Marginals
 from mcqr_dist.model.screening import SET_ASIDE, Screen
 from mcqr_dist.model.smoothing import smooths_rounding, softening
 from mcqr_dist.model.standardisation import Standardisation, pilot_rows, standardise
@@ -105,7 +105,7 @@ class Problem:
         )
 
 
-def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True) -> Problem:
+def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, floors: Floors | None = None) -> Problem:
     """Drop redundant covariates, find the pilot and the row weights, whiten, and choose the terms of the loss.
 
     Without `correlated`, each response is only divided by its scale.
@@ -131,13 +131,17 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True) -
         )
     origin, source = marginals.median[covariates.columns], dataset.rows.map(covariates.select)
     drawn, first = (replace(part, z=part.z[covariates.columns] - origin[:, None]) for part in (drawn, first))
-    marginals = marginals.about(covariates.columns, origin)
+    if floors is not None:
+        marginals = marginals._replace(spread=np.maximum(marginals.spread, floors.spreads))
+    marginals, least_step = marginals.about(covariates.columns, origin), floors.steps if floors else 0.0
     everything = (
         None if len(first) == n_rows else dataset.passes(source.map(partial(as_columns, origin, moments.weight)))
     )
     samples, whiten = (first, drawn.thinned(sizes[1], seed)), options["standardize"]
     screened = whiten and not options["keep_all_rows"]
-    found = standardise(samples, marginals, everything, n_distinct, whiten=whiten and correlated, screened=screened)
+    found = standardise(
+        samples, marginals, everything, n_distinct, least_step, whiten=whiten and correlated, screened=screened
+    )
     basis = Basis.of(found.gram, origin, moments.weight)
 
     shift = basis.mean - origin
@@ -213,7 +217,7 @@ def _screened(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Column
         stretch = stretch * (kept > 0) if stretch.any() else stretch
     squares = np.einsum("ij,ij->j", z, z)
     return Residuals(
-        z, y, weights, squares, rows.index, rows.groups, stretch, crossed=rows.crossed, kept=kept, fading=fading
+        **vars(replace(rows, z=z, y=y, weights=weights, squares=squares, kept=kept, fading=fading)), stretch=stretch
     )
 
 

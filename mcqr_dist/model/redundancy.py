@@ -56,7 +56,7 @@ def independent_covariates(sample: Columns, marginals: Marginals, source: Source
     for (term, _), gone in dropped.items():
         whole = len(gone) == terms.count(term)
         others = [*dict.fromkeys(other for column in gone for other in causes[column])]
-        what = term if whole else _listed([names[column] for column in gone])
+        what = term if whole else listed([names[column] for column in gone])
         notes.append(f"Dropped from the model: {what}. {_reason(others, factors, whole or len(gone) == 1)}")
     if encoding:
         encoding = encoding | {"covariates": [encoding["covariates"][column] for column in columns]}
@@ -95,21 +95,19 @@ def _reason(others: list[str], factors: Counter[str], singular: bool) -> str:
         return f"{subject} the same in every row, as an empty cell of an interaction is."
     if len(others) == 1 and factors[others[0]]:
         return f"{subject} constant within {others[0]}."
-    return f"{subject} a linear function of {_listed(others)}."
+    return f"{subject} a linear function of {listed(others)}."
 
 
 def _refusal(causes: dict[str, list[str]]) -> RankError:
     if constant := [name for name, others in causes.items() if not others]:
-        return RankError(
-            f"Constant covariates: {_listed(constant)}. The intercept is always fitted, so leave them out."
-        )
+        return RankError(f"Constant covariates: {listed(constant)}. The intercept is always fitted, so leave them out.")
     name, others = next(iter(causes.items()))
     return RankError(
-        f"Collinear covariates: {name} is a linear function of {_listed(others)} and the intercept. "
+        f"Collinear covariates: {name} is a linear function of {listed(others)} and the intercept. "
         "Leave one of them out."
     )
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more

@@ -9,7 +9,14 @@ from mcqr_dist.kernels import kernel
 
 _EXACT, _LAST_DIGITS = 1e-9, 1e-13  # of the spread and of the median: residuals below these are floating-point error
 # A point mass with this share of the rows ties as many pairs as rounding to 2·share residual scales does.
-_SCALES_PER_ATOM = 2.0
+SCALES_PER_ATOM = 2.0
+
+
+class Floors(NamedTuple):
+    """What columns showed before absorbed effects were swept out of them, which hides their ties."""
+
+    spreads: Floats  # (p,): the least for each covariate
+    steps: Floats  # (d,): the least for each response
 
 
 class Marginals(NamedTuple):
@@ -75,14 +82,15 @@ class Resolution(NamedTuple):
     atom: Floats  # the most common value, or NaN if no value is tied
 
     @classmethod
-    def of(cls, y: Floats, marks: Floats, weights: Floats) -> "Resolution":
+    def of(cls, y: Floats, marks: Floats, weights: Floats, least_step: Floats | float = 0.0) -> "Resolution":
         """For responses (d, n). `marks` tells rows with different covariates apart: mere copies of a row are no tie."""
         marginals = Marginals.of(y, weights)
         ties = [
             _ties(values, marks, weights) if count < len(values) else (0.0, np.nan)
             for values, count in zip(y, marginals.distinct, strict=True)
         ]
-        return cls(marginals.median, marginals.spread, *np.transpose(ties))
+        step, atom = np.transpose(ties)
+        return cls(marginals.median, marginals.spread, np.maximum(step, least_step), atom)
 
     @property
     def rounding_error(self) -> Floats:
@@ -95,7 +103,7 @@ class Resolution(NamedTuple):
 
     def widths(self, scales: Floats, atom_shares: Floats) -> Floats:
         """The distance below which each response is not resolved, given the scale of its residuals."""
-        return np.maximum(np.hypot(self.step, self.rounding_error), _SCALES_PER_ATOM * atom_shares * scales)
+        return np.maximum(np.hypot(self.step, self.rounding_error), SCALES_PER_ATOM * atom_shares * scales)
 
 
 def _ties(values: Floats, marks: Floats, weights: Floats) -> tuple[float, float]:

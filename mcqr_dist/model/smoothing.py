@@ -1,5 +1,6 @@
 """How much the loss is smoothed: the band within which a row shares its mass among reference points."""
 
+from dataclasses import replace
 from math import gamma
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _DEFAULT_TOL = 0.02
 # far on a coarse one that the score is linear over the bulk. Set on the ties of benchmarks/gross_errors.py.
 _REACH, _REACH_GROWTH = 0.8, 1.5
 _MOST_REACH, _MOST_JOINT_REACH = 6.0, 2.0  # in a joint term, the finer responses must stay resistant
+_EFFECTS_STEP = 0.6  # absorbed effects smooth as ties of this step do; set on benchmarks/panels.py
 _LEAST_SOFTENING = 1e-3  # whitened; gives the median of one response a second derivative
 
 
@@ -49,6 +51,11 @@ def for_estimate(term: Term, n: float, curvature: float, tol: float) -> Smoothin
     width = min(factor * tol**2 / float(np.clip(curvature, *_CURVATURES)), for_errors(term, n).width)
     rare = _LEVERAGE_BAND * min(1.0, tol / _DEFAULT_TOL) ** 2
     return Smoothing(max(width, min(_floor(term), 1.0) / 10), _floor(term), rare)
+
+
+def for_effects(term: Term) -> Smoothing:
+    """On the scale of the noise, so that a level with a few rows has a curvature. It serves estimate and errors."""
+    return Smoothing(0.0, _floor(replace(term, step=max(term.step, _EFFECTS_STEP))))
 
 
 def softening(step: float) -> float:

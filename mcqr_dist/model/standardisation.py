@@ -79,6 +79,7 @@ def standardise(
     marginals: Marginals,
     everything: Passes[Columns] | None,
     n: float,
+    least_step: Floats | float,
     *,
     whiten: bool,
     screened: bool,
@@ -89,7 +90,7 @@ def standardise(
     """
     (sample, larger), (d, p) = samples, (len(samples[0].y), len(samples[0].z))
     marks = np.sin(np.arange(1.0, p + 1)) / marginals.spread @ sample.z
-    resolution = Resolution.of(sample.y, marks, sample.weights)
+    resolution = Resolution.of(sample.y, marks, sample.weights, least_step)
     pilot = PilotFit(resolution.median, np.zeros((d, p)), np.diag(1 / resolution.spread))
     screen = Screen.first(pilot, marginals, n) if screened and n - 10 >= _ROWS_FOR_SCREEN * (p + 1) else None
     # The pilot fits p + 1 rows almost exactly, which must not pass for a small scale or a flat shape.
@@ -99,7 +100,7 @@ def standardise(
     search = _Search(sample, marginals.spread, resolution, level, np.zeros(d, bool))
     state = search.start(pilot, screen)
     if state.screen is not None and (lost := state.screen.judge(sample.z, sample.y).kept == 0).any():
-        resolution = Resolution.of(sample.y[:, ~lost], marks[~lost], sample.weights[~lost])  # without the codes
+        resolution = Resolution.of(sample.y[:, ~lost], marks[~lost], sample.weights[~lost], least_step)  # no codes
         search = replace(search, resolution=resolution)
         state = search.settle(state, _ROUGH)
     scales = scales_of(state.pilot.whitener)

@@ -14,7 +14,17 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, json_text, plain, write_text
 from mcqr_dist.options import fit_options
-from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, SavedScreen, SavedTransport, Vector, read_saved
+from mcqr_dist.saved import (
+    Count,
+    LeftOut,
+    Number,
+    SavedEncoding,
+    SavedFactor,
+    SavedScreen,
+    SavedTransport,
+    Vector,
+    read_saved,
+)
 
 FORMAT_VERSION = 2
 
@@ -139,6 +149,7 @@ class Record:
     kept_weight: float = _since(2, 1.0)
     terms: list[SavedTerm] | None = _since(2, None)
     screen: SavedScreen | None = _since(2, None)
+    absorbed: list[SavedFactor] | None = _since(2, None)
     selected: list[str] | None = _since(2, None)
     r_squared: Floats | None = field(metadata={"since": 2, "shape": ("d",)}, default=None)
     replicates: Count | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
@@ -23,7 +23,6 @@ _POOR_RATIO, _TIGHTENING = 0.3, 2
 _WOLFE_SLOPE = 0.9  # the usual curvature condition for Newton steps (the same book, section 3.1)
 _WOLFE_TRIES = 8  # after these, any fall will do
 _MAX_TRIES = 40  # halving this often leaves a step of 1e-12
-_ROUNDING = 1e-11  # relative error in a value that is summed over many rows
 _EARLY_BEND = 0.3  # a bend this early in a step is taken for a kink
 
 
@@ -31,11 +30,18 @@ _EARLY_BEND = 0.3  # a bend this early in a step is taken for a kink
 class Evaluation(Generic[S]):
     """The function near one point."""
 
+    rounding: ClassVar[float] = 1e-11  # relative error in a value that is summed over many rows
+
     point: Floats
     value: float
     gradient: Floats
     hessian: Floats
     sums: S  # the pass that these came from
+
+    def step(self, damping: Floats) -> tuple[Floats, float]:
+        """The damped Newton step, and the curvature along it."""
+        step = -solve_positive(self.hessian + damping, self.gradient)
+        return step, float(step @ self.hessian @ step)
 
 
 def minimise(
@@ -53,8 +59,8 @@ def minimise(
     here = yield from evaluate(start)
     passes, damping = 1, _FIRST_DAMPING
     while not done(here):
-        step = -solve_positive(here.hessian + damping * metric, here.gradient)
-        slope, curvature = float(here.gradient @ step), float(step @ here.hessian @ step)
+        step, curvature = here.step(damping * metric)
+        slope = float(here.gradient @ step)
         low = high = _Probe(0.0, 0.0, slope)
         length = 1.0
         for tries in count(1):
@@ -65,7 +71,7 @@ def minimise(
             there = yield from evaluate(here.point + length * step)
             passes += 1
             probe = _Probe(length, there.value - here.value, float(there.gradient @ step))
-            if -length * slope < _ROUNDING * (1 + abs(here.value)):  # the slopes then say more than the values
+            if -length * slope < here.rounding * (1 + abs(here.value)):  # the slopes then say more than the values
                 probe = probe._replace(rise=length * (slope + probe.slope) / 2)
             # A shortened step goes on until it feels what stopped the full one, so that the next Hessian holds it.
             if probe.rise < 0 and (tries == 1 or probe.slope > _WOLFE_SLOPE * slope or tries > _WOLFE_TRIES):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.journal import journalled
 from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.execution.passes import Search, ask, slabs
@@ -23,7 +23,7 @@ from mcqr_dist.model.smoothing import Smoothing
 from mcqr_dist.model.terms import Term
 from mcqr_dist.products import inner
 from mcqr_dist.solvers.newton import Evaluation, minimise, solve_positive
-from mcqr_dist.solvers.stopping import Certificate, StoppingRule, TermSolution
+from mcqr_dist.solvers.stopping import Certificate, Status, StoppingRule, TermSolution
 from mcqr_dist.transport.curvature import Curvature, curvature
 from mcqr_dist.transport.shared import Coupling, assign
 from mcqr_dist.transport.sums import Tally, tally
@@ -57,7 +57,7 @@ class PriceQuery:
 
     def __call__(self, rows: Residuals) -> PriceSums:
         width = max(self.term.size, self.term.dim**2)  # a row's shares, or the scatter of its points
-        return add_all(*(self._sums(slab) for slab in slabs(rows, width)))
+        return add_all(*(self.sums(slab, *self.couple(slab)) for slab in slabs(rows, width)))
 
     def couple(self, rows: Residuals) -> tuple[Coupling, Tally, Floats]:
         """The rows' coupling, its tally, and their bands."""
@@ -66,8 +66,7 @@ class PriceQuery:
         coupling = assign(residuals, bands, points, self.prices)
         return coupling, tally(coupling, residuals, bands, rows.weights, points, self.prices), bands
 
-    def _sums(self, rows: Residuals) -> PriceSums:
-        coupling, sums, bands = self.couple(rows)
+    def sums(self, rows: Residuals, coupling: Coupling, sums: Tally, bands: Floats) -> PriceSums:
         hessian = curvature(coupling, bands, rows.weights, rows.z, self.term.points)
         gain = sums.gain + rows.clipped_gain(sums.weighted, self.term.columns)
         moment = inner(sums.weighted, rows.z)
@@ -90,6 +89,17 @@ def _place(
     return bands
 
 
+class Effects(NamedTuple):
+    """Absorbed effects (levels, k), of the factors that model/panel.py calls local and shared."""
+
+    local: Floats
+    shared: Floats
+
+    def of(self, levels: Integers) -> Floats:
+        """The sum (k, n) of each row's."""
+        return sum((self.shared.take(own, axis=0) for own in levels[1:]), self.local.take(levels[0], axis=0)).T
+
+
 class SmoothedSolution(NamedTuple):
     """A solution under one smoothing, with the curvature that the next one and the standard errors start from."""
 
@@ -99,6 +109,7 @@ class SmoothedSolution(NamedTuple):
     hessian: Floats  # in (slopes, prices)
     metric: Floats  # positive definite: the Hessians under the wider bands so far
     squares: float = 0.0  # of the rows' parts of the curvature
+    effects: Effects | None = None  # if there are any, they are profiled out of the Hessian
 
     def schur_complement(self) -> tuple[Floats, Floats]:
         """The nuisance projection K = H_bψ·H_ψψ⁺, and the slopes' curvature J = H_bb - K·H_ψb with prices free."""
@@ -114,35 +125,48 @@ class SmoothedSolution(NamedTuple):
 def evaluate_semidual(term: Term, smoothing: Smoothing, gauge: float, point: Floats) -> Search[Evaluation[PriceSums]]:
     """F at a point that holds the slopes and then the prices. `gauge` is added to the prices' Hessian."""
     size = len(point) - term.size
-    prices = point[size:]
-    sums = yield from ask(PriceQuery(term, point[:size].reshape(term.dim, -1), prices, smoothing))
-    parts, hessian = sums.curvature, np.empty((len(point), len(point)))
+    sums = yield from ask(PriceQuery(term, point[:size].reshape(term.dim, -1), point[size:], smoothing))
+    return evaluation_of(point, sums, gauge)
+
+
+def evaluation_of(point: Floats, sums: PriceSums, gauge: float) -> Evaluation[PriceSums]:
+    size, parts, hessian = sums.moment.size, sums.curvature, np.empty((len(point), len(point)))
     hessian[:size, :size], hessian[size:, size:] = parts.slopes, parts.prices + gauge
     hessian[:size, size:], hessian[size:, :size] = parts.cross, parts.cross.T
     total = sums.mass.sum()  # 1, unless the rows were reweighted
-    gradient = np.concatenate([-sums.moment.ravel(), total / term.size - sums.mass])
-    return Evaluation(point, sums.value + total * prices.mean(), gradient, hessian, sums)
+    gradient = np.concatenate([-sums.moment.ravel(), total / len(sums.mass) - sums.mass])
+    return Evaluation(point, sums.value + total * point[size:].mean(), gradient, hessian, sums)
 
 
 def solve_smoothed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoothing) -> Search[SmoothedSolution]:
     """Minimise F until UᵀπZ and the points' masses are within the rule's tolerance."""
-    term, shape, size = rule.term, start.solution.slopes.shape, start.solution.slopes.size
-    metric = start.hessian + _MEMORY * start.metric
-    # Shifting all prices changes nothing, so that direction gets a curvature of its own.
-    gauge = float(np.mean(np.diag(metric)[size:])) / term.size
-
-    def done(here: Evaluation[PriceSums]) -> bool:
-        residual = rule.moment(here.sums.moment, here.sums.variance)
-        if size:
-            rule.callback(residual)
-        return max(residual, rule.imbalance(here.sums.mass / here.sums.mass.sum())) <= rule.tol
-
+    metric, gauge = damping_metric(start)
     point = np.concatenate([start.solution.slopes.ravel(), start.solution.prices])
-    evaluate = partial(evaluate_semidual, term, smoothing, gauge)
-    end, status = yield from minimise(evaluate, point, metric, done, rule.max_passes)
-    sums, prices = end.sums, end.point[size:]
+    evaluate = partial(evaluate_semidual, rule.term, smoothing, gauge)
+    end, status = yield from minimise(evaluate, point, metric, partial(is_solved, rule), rule.max_passes)
+    return ending(rule, end, status, smoothing, metric)
+
+
+def damping_metric(start: SmoothedSolution) -> tuple[Floats, float]:
+    """And the gauge: shifting all prices changes nothing, so that direction gets a curvature of its own."""
+    metric, m = start.hessian + _MEMORY * start.metric, len(start.solution.prices)
+    return metric, float(np.mean(np.diag(metric)[-m:])) / m
+
+
+def is_solved(rule: StoppingRule, here: Evaluation[PriceSums]) -> bool:
+    residual = rule.moment(here.sums.moment, here.sums.variance)
+    if here.sums.moment.size:
+        rule.callback(residual)
+    return max(residual, rule.imbalance(here.sums.mass / here.sums.mass.sum())) <= rule.tol
+
+
+def ending(
+    rule: StoppingRule, end: Evaluation[PriceSums], status: Status, smoothing: Smoothing, metric: Floats
+) -> SmoothedSolution:
+    sums, size = end.sums, end.sums.moment.size
+    slopes, prices = end.point[:size].reshape(sums.moment.shape), end.point[size:]
     # The unsmoothed dual objective: an upper bound on the loss at these slopes, whatever the prices.
     loss = sums.gain + sums.slack + float(end.gradient[size:] @ prices)
     certificate = Certificate(rule.moment(sums.moment, sums.variance), rule.marginal(sums.mass), max(sums.slack, 0.0))
-    solution = TermSolution(end.point[:size].reshape(shape), prices, loss, certificate, status)
+    solution = TermSolution(slopes, prices, loss, certificate, status)
     return SmoothedSolution(solution, smoothing, rule.tol, end.hessian, metric, sums.curvature.squares)

@@ -63,7 +63,7 @@ def solve(problem: Problem, start: Solution | None = None, listener: Listener = 
     `start` is the solution of a problem with the same pilot and shapes, such as one with other row weights or
     reference points. Without it, the search starts from samples.
     """
-    stages, options, n = _Stages(listener), problem.options, problem.n_effective
+    stages, options, n = Stages(listener), problem.options, problem.n_effective
     tol = options["tol"] / np.sqrt(len(problem.terms))
     rules = [StoppingRule(term, n, tol, options["max_passes"]) for term in problem.terms]
     starts = _from_samples(problem, rules, stages) if start is None else start.wide
@@ -92,7 +92,7 @@ def solve(problem: Problem, start: Solution | None = None, listener: Listener = 
 
 
 @dataclass
-class _Stages:
+class Stages:
     """Runs one search for each term side by side, and reports and counts their passes."""
 
     listener: Listener
@@ -122,7 +122,7 @@ class _Stages:
         return rows.run(searches, report)
 
 
-def _from_samples(problem: Problem, rules: list[StoppingRule], stages: _Stages) -> list[SmoothedSolution]:
+def _from_samples(problem: Problem, rules: list[StoppingRule], stages: Stages) -> list[SmoothedSolution]:
     """Prices from one exact block, and then rough fits on growing subsamples."""
     sample, seed = problem.sample, problem.options["seed"]
     p, m = len(sample.z), max(term.size for term in problem.terms)

@@ -136,6 +136,8 @@ class Cells:
         except pa.ArrowException as error:
             raise InputError(f"{self.name} holds {self.values.type}, which cannot be a category.") from error
         codes = coded.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        if pa.types.is_integer(self.values.type) and not self.notation.missing:  # identifiers come in their millions
+            return Labels(codes.astype(np.int32), coded.dictionary.cast(pa.string()).to_pylist())
         return Labels.of(codes, [*map(self._label, coded.dictionary.to_pylist())], coded.type.ordered)
 
     def _label(self, value: object) -> str | None:

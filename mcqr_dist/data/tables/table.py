@@ -1,8 +1,10 @@
 """What every kind of table offers."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 from unicodedata import normalize
 
@@ -50,8 +52,14 @@ class Table:
     read_numbers: Callable[[list[str], list[str]], Iterator[Run]] | None = None
     advice: str = ""  # for when a column is not found
 
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter(self.columns + self.indexes)
+
     def find(self, wanted: str) -> str:
         """The table's own spelling of a column's name."""
+        if self._counts[wanted] == 1:
+            return wanted
         matches = matching(wanted, self.columns + self.indexes)
         if len(matches) > 1:
             raise InputError(f"{self.name} has {len(matches)} columns named {wanted!r}. Rename all but one.")
