@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from mcqr_dist.api.converting import convert
     from mcqr_dist.api.estimator import MCQRRegressor
     from mcqr_dist.api.fitting import fit
+    from mcqr_dist.api.grouping import fit_by
     from mcqr_dist.api.simulating import simulate
     from mcqr_dist.minimax.classifier import MinimaxRiskClassifier
+    from mcqr_dist.results.by_group import GroupFits
     from mcqr_dist.results.comparison import Comparison
     from mcqr_dist.results.fit import Fit, load
     from mcqr_dist.results.side_by_side import table
@@ -23,6 +25,7 @@ __all__ = [
     "ClusterError",
     "Comparison",
     "Fit",
+    "GroupFits",
     "InputError",
     "MCQRError",
     "MCQRRegressor",
@@ -36,6 +39,7 @@ __all__ = [
     "compare",
     "convert",
     "fit",
+    "fit_by",
     "load",
     "merge",
     "simulate",
@@ -51,6 +55,8 @@ _HOMES = {
     "MCQRRegressor": "api.estimator",
     "convert": "api.converting",
     "fit": "api.fitting",
+    "fit_by": "api.grouping",
+    "GroupFits": "results.by_group",
     "simulate": "api.simulating",
     "MinimaxRiskClassifier": "minimax.classifier",
     "Fit": "results.fit",

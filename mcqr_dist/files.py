@@ -14,13 +14,15 @@ from typing import Any, Literal
 from mcqr_dist.errors import InputError
 
 PathLike = str | os.PathLike[str]
-OutputKind = Literal["fit", "classifier", "predictions", "report", "store"]
+OutputKind = Literal["fit", "classifier", "predictions", "report", "store", "table of groups"]
+_TABLES = ("predictions", "table of groups")
 
 # How each kind of file begins. A store is a folder, and folders are never replaced.
 _OPENINGS = {
     "fit": rb'\s*\{\s*"format_version": ?\d+,\s*"responses":',
     "classifier": rb'\s*\{\s*"format_version": ?\d+,\s*"kind": ?"minimax risk classifier"',
     "predictions": rb'"row","(prediction|([^"]|"")*_predicted)"',
+    "table of groups": rb'"[^\n]*","response","term","estimate"|\[\n\{[^\n]*"response": [^\n]*"term": ',
     "report": rb"(?s)<!DOCTYPE html>.*<title>MCQR: ",
 }
 
@@ -32,7 +34,7 @@ def guard_output(path: PathLike, kind: OutputKind, *inputs: object) -> Path:
     """
     target = output_path(path, replace=kind != "store")
     for source in (place for given in inputs for place in _places(given)):
-        linked = source.rglob(f"*{target.suffix}") if target.exists() and kind == "predictions" else ()
+        linked = source.rglob(f"*{target.suffix}") if target.exists() and kind in _TABLES else ()
         if any(_same(source, place) for place in (target, *target.parents)) or any(_same(target, f) for f in linked):
             raise InputError(f"The output {path} would write over or into the input {source}. Choose another name.")
     if target.exists() and target.stat().st_size and not re.match(_OPENINGS[kind], _opening(target)):

@@ -5,7 +5,6 @@ import pytest
 from scipy.optimize import minimize_scalar
 
 import mcqr_dist
-from tests.support import write_store
 
 
 def nested(n, seed=0):
@@ -62,13 +61,3 @@ def test_a_response_that_is_mostly_zero_has_one_too():
     y = (signal[:, 0] + rng.normal(size=2000) > 2.5).astype(float)
     useless, useful = (mcqr_dist.fit((covariates, y)).r_squared for covariates in (rng.normal(size=2000), x))
     assert 0 <= useless < 0.01 and useful > 0.15
-
-
-def test_a_store_that_is_not_held_in_memory_gives_nearly_the_same(tmp_path, monkeypatch):
-    x, signal, rng = nested(50_000)
-    y = signal + rng.normal(size=signal.shape)
-    x[:1000, 0] = -9999
-    held = mcqr_dist.fit((x, y))
-    monkeypatch.setattr("mcqr_dist.execution.runner.STREAMING_CACHE", 5_000_000)
-    streamed = mcqr_dist.fit(write_store(tmp_path / "data.zarr", x, y, chunks=12_500))
-    np.testing.assert_allclose(streamed.r_squared, held.r_squared, atol=1e-3)

@@ -1,29 +1,72 @@
-"""The commands that make data and fits."""
+"""The commands that make data and fits, and print them."""
 
 from typing import Any, Unpack
 
 import click
 
 import mcqr_dist
-from mcqr_dist.options import NOISES, DataOptions, FitOptions
+from mcqr_dist.options import FORMATS, NOISES, DataOptions, FitOptions, IntervalKind, TableFormat
 from mcqr_dist.text import printable, rows_used
 from mcqr_dist_cli.display import progress_display
-from mcqr_dist_cli.shared import finish, formula_option, given, json_option, options_of, out_option
+from mcqr_dist_cli.shared import finish, formula_option, given, interval_option, json_option, load_fit, options_of
 from mcqr_dist_cli.startup import import_pot_alone
+
+verbose_option = click.option("--verbose", is_flag=True, help="Also say how the solver ended.")
 
 
 @click.command()
 @click.argument("data")
 @formula_option
 @options_of(FitOptions)
-@out_option
+@click.option("--by", metavar="COL[,COL]", help="Fit each group of a table's rows on its own.")
+@click.option("--out", metavar="FILE", help="Save the fit as JSON, or with --by a .csv, .parquet or .json table.")
 @json_option
-def fit(data: str, formula: str | None, out: str | None, as_json: bool, **options: Unpack[FitOptions]) -> None:
+@verbose_option
+def fit(
+    data: str,
+    formula: str | None,
+    by: str | None,
+    out: str | None,
+    as_json: bool,
+    verbose: bool,
+    **options: Unpack[FitOptions],
+) -> None:
     """Fit DATA, a zarr group or a table, and print the coefficients."""
+    if by is not None and formula is None:
+        raise click.UsageError('--by needs a table and a formula, such as --formula "y1 + y2 ~ x1 + C(g)".')
+    if by is not None and verbose:
+        raise click.UsageError("--verbose describes one fit, so it cannot go with --by.")
     import_pot_alone()
+    result: mcqr_dist.Fit | mcqr_dist.GroupFits
     with progress_display() as progress:
-        result = mcqr_dist.fit(data, formula, out=out, progress=progress, **given(options))
-    finish(result, as_json)
+        if by is None or formula is None:
+            result = mcqr_dist.fit(data, formula, out=out, progress=progress, **given(options))
+        else:
+            result = mcqr_dist.fit_by(data, formula, by=by, out=out, progress=progress, **given(options))
+    finish(result, as_json, verbose)
+
+
+@click.command()
+@click.argument("fits", metavar="FIT...", nargs=-1, required=True)
+@click.option("--format", "style", type=click.Choice(FORMATS), default="table", show_default=True)
+@click.option("--level", type=float, help="Another confidence level.")
+@interval_option
+@verbose_option
+def summary(
+    fits: tuple[str, ...], style: TableFormat, level: float | None, interval: IntervalKind | None, verbose: bool
+) -> None:
+    """Print a saved fit's coefficients beside least squares, or several fits side by side."""
+    from mcqr_dist.results.side_by_side import titles_of
+    from mcqr_dist.results.tables import render
+
+    if verbose and (len(fits) > 1 or style == "csv"):
+        raise click.UsageError("--verbose describes one fit in words, so it cannot go with several or with CSV.")
+    restated = level is not None or interval is not None
+    loaded = [fit.with_intervals(level, interval) if restated else fit for fit in map(load_fit, fits)]
+    if len(loaded) == 1:
+        click.echo(render(loaded[0], style, verbose))
+    else:
+        click.echo(mcqr_dist.table(*loaded, names=titles_of(fits), format=style, intervals=restated))
 
 
 @click.command()

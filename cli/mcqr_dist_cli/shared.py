@@ -59,8 +59,24 @@ def echo_json(value: object) -> None:
     click.echo(json.dumps(value, indent=1, allow_nan=False))
 
 
-def finish(result: "mcqr_dist.Fit | mcqr_dist.Comparison", as_json: bool) -> None:
-    click.echo(json_text(result.to_dict()) if as_json else result.summary())
+def load_fit(path: str) -> "mcqr_dist.Fit":
+    fit = mcqr_dist.load(path)
+    if not fit.converged:
+        click.echo(printable(f"Warning: {path} did not converge, so do not rely on it."), err=True)
+    return fit
+
+
+def finish(
+    result: "mcqr_dist.Fit | mcqr_dist.GroupFits | mcqr_dist.Comparison", as_json: bool, verbose: bool = False
+) -> None:
+    if as_json:
+        click.echo(result.to_json().rstrip() if isinstance(result, Mapping) else json_text(result.to_dict()))
+    elif isinstance(result, mcqr_dist.Fit):
+        from mcqr_dist.results.tables import render
+
+        click.echo(render(result, "table", verbose))
+    else:
+        click.echo(result.summary())
     if not result.converged:
         raise SystemExit(NOT_CONVERGED)
 

@@ -39,12 +39,18 @@ def fit(
     called with a `Progress` after each pass. With `out`, the result is saved there, and a long fit that is
     interrupted resumes when repeated. Raises `InputError` if the data or options cannot be used.
     """
-    model = fit_options(options)
+    return announced(fit_quietly(data, formula, fit_options(options), progress, out))
+
+
+def fit_quietly(
+    data: object, formula: str | None, model: FitOptions, progress: Listener = silent, out: PathLike | None = None
+) -> Fit:
+    """`fit` for options that have been checked, without its warnings."""
     with opened(data, formula, model, progress, out) as dataset:
         result = fit_dataset(dataset, model)[0]
         if out is not None:
             result.save(out)
-    return announced(result)
+    return result
 
 
 @contextmanager

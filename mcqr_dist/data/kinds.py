@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mcqr_dist.data import storage
+from mcqr_dist.data.tables.table import Table
 from mcqr_dist.errors import InputError
 from mcqr_dist.options import ReadOptions, read_options
 
@@ -28,7 +29,7 @@ def identify(data: Any, options: Mapping[str, object]) -> Given:
         return Given("pair", data, reading)
     if hasattr(type(data), "data_vars"):
         return Given("dataset", data, reading)
-    if is_frame(data):
+    if is_frame(data) or isinstance(data, Table):
         return Given("frame", data, reading)
     if isinstance(data, str | os.PathLike):
         data = storage.absolute(data)

@@ -10,13 +10,15 @@ import pyarrow.compute as pc
 
 from mcqr_dist.data.streams import NamedArrays, ahead
 from mcqr_dist.errors import InputError
-from mcqr_dist.files import PathLike, guard_output, staged
+from mcqr_dist.files import OutputKind, PathLike, guard_output, staged
 from mcqr_dist.text import FORMULA_START, inert
 
 
-def write_table(path: PathLike, batches: Iterable[NamedArrays], *inputs: object) -> int:
-    """Write predictions made from `inputs` in the format that the path's suffix names. Returns the number of rows."""
-    guard_output(path, "predictions", *inputs)
+def write_table(
+    path: PathLike, batches: Iterable[NamedArrays], *inputs: object, kind: OutputKind = "predictions"
+) -> int:
+    """Write a table made from `inputs` in the format that the path's suffix names. Returns the number of rows."""
+    guard_output(path, kind, *inputs)
     suffix = Path(path).suffix.lower()
     if suffix not in _WRITERS:
         raise InputError(f"{path} must end in one of {', '.join(_WRITERS)}, to say which format to write.")

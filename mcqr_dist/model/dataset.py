@@ -54,7 +54,6 @@ class Dataset:
         self._fits, self._room = size <= room, room
         self.report(Progress("reading"))
         rows = rows or Partitions[Rows].of(runner, source.pieces)
-        self.holds_rows = source.in_memory or 2 * size <= room  # so that a pass over them reads nothing
         self.rows = rows.kept() if 2 * size <= room or (source.in_memory and not runner.shares_memory) else rows
         total, seen = self.rows.total(partial(noting_checksum, moments))
         self.rows = self.rows.map(partial(require_unchanged, source.name, seen))

@@ -49,7 +49,7 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
         converged=solution.status == "converged",
         passes=solution.passes,
         loss=losses,
-        r_squared=r_squared(dataset, problem, solution),
+        r_squared=r_squared(problem, solution, dataset.rows),
         certificate={
             "moment_residual": float(np.linalg.norm(certificates[:, 0])),
             "marginal_residual": float(certificates[:, 1].max()),

@@ -42,13 +42,13 @@ def table(
         raise InputError(
             "table takes fits or the paths of saved fits, one to an argument: table(a, b), or table(*fits)."
         )
-    titles = _titles(fits) if names is None else [*map(str, names)]
+    titles = titles_of(fits) if names is None else [*map(str, names)]
     if isinstance(names, str) or not len(titles) == len({*titles}) == len(fits):
         raise InputError(f"names must list {len(fits)} different titles, one for each fit, not {names!r}.")
     loaded = [fit if isinstance(fit, Record) else Record.read(fit) for fit in fits]
     key = []
     if format == "table" and max(map(len, titles)) > _NAME_WIDTH:
-        key, titles = [f"({at}) is {title}." for at, title in enumerate(titles, 1)], _titles(loaded)
+        key, titles = [f"({at}) is {title}." for at, title in enumerate(titles, 1)], titles_of(loaded)
     models = dict(zip(titles, loaded, strict=True))
     if format == "csv":
         return _csv(models)
@@ -58,7 +58,7 @@ def table(
     return (layout.markdown if format == "markdown" else layout.latex)([head, *body], notes)
 
 
-def _titles(fits: Sequence[Record | PathLike]) -> list[str]:
+def titles_of(fits: Sequence[Record | PathLike]) -> list[str]:
     """The shortest way of naming the fits that tells them apart."""
     numbers = [f"({at + 1})" for at in range(len(fits))]
     paths = [Path(number if isinstance(fit, Record) else fit) for fit, number in zip(fits, numbers, strict=True)]

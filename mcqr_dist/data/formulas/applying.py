@@ -47,7 +47,9 @@ class Encoded:
         policy: Policy,
         cleanup: ExitStack,
         listener: Listener,
+        learn: bool = True,
     ) -> None:
+        """Without `learn`, it only finds the variables and how to read their columns."""
         self.name, self.weights, self.groups, self.policy = table.name, weights, groups, policy
         self.groupings = groupings(groups, lambda name: matching(name, table.columns + table.indexes))
         groups = [column for columns in self.groupings for column in columns]
@@ -62,6 +64,8 @@ class Encoded:
         uses += [(column, "numbers") for column in weights] + [(column, "labels") for column in groups]
         again = bool(factors) or any(variable.expression.root.learners() for variable in self.variables)
         self.batches = Replay(table, list(dict.fromkeys(uses)), again, cleanup, listener)
+        if not learn:
+            return
         learning.learn_constants(self.variables, self.batches)
         self.notes = self._learn_levels(factors) if factors else []
         responses = list(range(len(syntax.responses)))
@@ -69,7 +73,7 @@ class Encoded:
         self.encoding = Encoding(formula, self.variables, responses, covariates)
         self.covariates = [covariate.name for covariate in self.encoding.covariates]
         self.responses = self.encoding.response_names
-        self.classes = _typed(self.variables[0].levels or []) if policy.labels else None
+        self.classes = typed_labels(self.variables[0].levels or []) if policy.labels else None
 
     def rows(self) -> Iterator[Rows]:
         """Rows are left out jointly, and counted by the table's columns and not by the covariates made from them."""
@@ -169,7 +173,7 @@ def _set_classes(label: Variable, classes: Counter[str], where: str) -> None:
     label.levels = sorted(classes)
 
 
-def _typed(levels: list[str]) -> np.ndarray:
+def typed_labels(levels: list[str]) -> np.ndarray:
     """A table's cells are read as text. Labels that all spell whole numbers, or truth values, become those."""
     if {*levels} == {"False", "True"}:
         return np.array(levels) == "True"

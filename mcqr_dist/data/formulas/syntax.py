@@ -7,6 +7,7 @@ written, as in x + x^2 or y - z ~ x, the formula is refused with the spelling th
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, product
 from typing import NamedTuple, TypeAlias, TypeGuard
 
@@ -62,6 +63,11 @@ def parse_formula(formula: str, others: Sequence[str] = ()) -> Syntax:
     """`others` are the columns that a full stop may stand for, if the responses do not use them."""
     if not isinstance(formula, str) or "~" not in formula:
         raise InputError(f'A formula reads "responses ~ covariates", such as "y1 + y2 ~ x + C(g)", not {formula!r}.')
+    return _parsed(formula, tuple(others))
+
+
+@lru_cache(maxsize=4)  # a fit for each of many groups asks again and again
+def _parsed(formula: str, others: tuple[str, ...]) -> Syntax:
     if conversion := re.search(r"\bas\.(factor|character|numeric)\(([^()]*)\)", formula):  # Python cannot parse "as"
         ours = "I" if conversion[1] == "numeric" else "C"
         raise InputError(f"In the formula, {conversion[0]} is not allowed. Write {ours}({conversion[2]}).")

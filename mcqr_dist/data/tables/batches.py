@@ -41,7 +41,18 @@ class Batch:
         return running
 
 
+@dataclass(frozen=True, kw_only=True)
+class ParsedTable(Table):
+    """Some rows of a table that has been read for the same formula, so that nothing is left to parse."""
+
+    batch: Batch
+    kinds: dict[str, str]  # as `column_kinds` found them in the whole table
+
+
 def scan(table: Table, uses: list[Use]) -> Iterator[Batch]:
+    if isinstance(table, ParsedTable):
+        yield table.batch
+        return
     spelling = {column: table.find(column) for column, _ in uses}
     start, seen = 0, {column: dict[str, str]() for column in spelling}
     names = list(dict.fromkeys(spelling.values()))
@@ -56,6 +67,8 @@ def scan(table: Table, uses: list[Use]) -> Iterator[Batch]:
 
 def column_kinds(table: Table, columns: list[str]) -> dict[str, str]:
     """Whether each column holds "numbers" or "labels", going by its first run of cells that are not empty."""
+    if isinstance(table, ParsedTable):
+        return table.kinds
     spelling, kinds = {column: table.find(column) for column in columns}, dict[str, str]()
     for arrays in table.read(list(dict.fromkeys(spelling.values()))) if columns else ():
         for column, own in spelling.items():

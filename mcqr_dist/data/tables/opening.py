@@ -27,6 +27,8 @@ _OPTIONS = {"text": ("separator", "decimal", "encoding", "columns"), "workbook":
 def open_table(given: Given, wanted: Sequence[str]) -> Table:
     """`wanted` names columns that the caller will use. In a text file they show which line is the header."""
     data, reading = given.data, given.reading
+    if isinstance(data, Table):
+        return data
     form = _format_at(data) if isinstance(data, str) else given.kind
     name = f"a {type(data).__name__}" if form in ("frame", "dataset", "pair") else str(data)
     refuse_unusable(reading, name, ("missing", *_OPTIONS.get(form, ())))
