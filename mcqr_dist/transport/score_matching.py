@@ -23,11 +23,12 @@ from mcqr_dist.transport.profiles import BINS, KNOTS, MIDDLE, PLACES, SPAN, look
 _BENDS = np.array([0.05, 0.3, 0.6, 1.0, 1.5, 2.2, 3.5, 20.0])  # where a softened norm turns from quadratic to linear
 _REACH = 4.0  # steps are placed this far out
 _WIDTH_POWER, _WIDER = -0.3, 3.0  # steps have the width n to this power, and this multiple of it
+_LEAST_WIDTH = 0.09  # sharper ones let the pilot's dependence on row order move a slope by 0.1 standard errors
 # An atom's mean divergence is lowered by this many standard errors, so that chance clumps of rows earn none.
-_NORM_CAUTION, _MIRRORED_CAUTION, _ONE_SIDED_CAUTION = 1.0, 2.0, 1.5
+_NORM_CAUTION, _STEP_CAUTION = 1.0, 2.0
 # Asymmetry is admitted from a gain in information of _LEAST_GAIN + _CHANCE_GAIN·n^(-3/4), and in full from twice that.
-_LEAST_GAIN, _CHANCE_GAIN = 0.02, 10.0
-_RIDGE = 1e-6  # on a unit diagonal, for atoms that repeat others
+_LEAST_GAIN, _CHANCE_GAIN = 0.04, 8.0
+_RIDGE = 1e-9  # on a unit diagonal, against rounding where atoms repeat others
 
 
 class ScoreMoments(NamedTuple):
@@ -134,7 +135,7 @@ def best_score(moments: ScoreMoments, directions: Floats, n: float, resolution: 
 
     A score that is not odd is biased where symmetric noise spreads with x, so it is used only as far as it gains.
     """
-    width = max(n**_WIDTH_POWER, resolution, PLACES[MIDDLE + 1] / 2)
+    width = max(n**_WIDTH_POWER, resolution, _LEAST_WIDTH)
     lines = [_radial_atoms(width), *[_ridge_atoms(width)] * len(directions)]
 
     def by_line(entries: Floats) -> list[tuple[_Atoms, Floats]]:
@@ -146,10 +147,11 @@ def best_score(moments: ScoreMoments, directions: Floats, n: float, resolution: 
     half = of_atoms(of_atoms(moments.products).T) / moments.weight
     means, divergence = of_atoms(moments.means) / moments.weight, of_atoms(moments.divergence) / moments.weight
     covariance = half + half.T - means @ means.T
+    covariance += np.eye(len(means)) / n  # as if one more row lay beyond each step
     squares = np.concatenate([atoms.mean_squares(part) for atoms, part in by_line(moments.squares)]) / moments.weight
     noise = np.sqrt(np.maximum(squares - divergence**2, 0) / n)
     assured = divergence - noise * np.concatenate([atoms.caution for atoms in lines])
-    usable = (assured > 0) & (np.diag(covariance) > 1 / n)  # an atom that varies less has no row beyond its step
+    usable = assured > 0
     odd = _minimise(covariance, assured, usable & np.concatenate([atoms.odd for atoms in lines]))
     free = _minimise(covariance, assured, usable) if len(directions) else odd
     gain = (free - odd) @ assured / max(free @ assured, 1e-300)
@@ -176,20 +178,22 @@ def softened_norm(bend: float) -> Floats:
 
 
 def _steps(width: float) -> tuple[Floats, Floats]:
-    """Smooth steps of two widths, about a width apart, and those from the middle on paired with their mirror images."""
-    near = PLACES[np.abs(PLACES) <= _REACH]
+    """Smooth steps of two widths, about a width apart, and those from the middle on paired with their mirror images.
+
+    They widen outwards as the knots do. A step within one bin would hang on just where an edge falls in that bin.
+    """
+    knots = np.arange(KNOTS) - MIDDLE
     steps, mirrored = [], []
-    for own in (width, _WIDER * width):
-        stride = max(1, round(own / PLACES[MIDDLE + 1]))
-        centres = near[len(near) // 2 % stride :: stride]
-        steps.append(tables := np.tanh((PLACES - centres[:, None]) / own))
+    for bins in np.array([1, _WIDER]) * width / PLACES[MIDDLE + 1]:
+        centres = knots[(np.abs(PLACES) <= _REACH) & (knots % max(1, round(bins)) == 0)]
+        steps.append(tables := np.tanh((knots - centres[:, None]) / bins))
         mirrored.append((tables - tables[:, ::-1])[centres >= 0] / 2)
     return np.vstack(steps), np.vstack(mirrored)
 
 
 def _radial_atoms(width: float) -> _Atoms:
     norms, mirrored = [softened_norm(bend) for bend in _BENDS if bend >= width], _steps(width)[1]
-    caution = np.repeat([_NORM_CAUTION, _MIRRORED_CAUTION], [len(norms), len(mirrored)])
+    caution = np.repeat([_NORM_CAUTION, _STEP_CAUTION], [len(norms), len(mirrored)])
     return _Atoms(np.vstack([*norms, mirrored]), caution, np.ones(len(caution), bool))
 
 
@@ -197,4 +201,4 @@ def _ridge_atoms(width: float) -> _Atoms:
     steps, mirrored = _steps(width)
     odd = np.arange(1 + len(mirrored) + len(steps)) <= len(mirrored)
     tables = np.vstack([np.clip(PLACES, -_REACH, _REACH), mirrored, steps])
-    return _Atoms(tables, np.where(odd, _MIRRORED_CAUTION, _ONE_SIDED_CAUTION), odd)
+    return _Atoms(tables, np.full(len(odd), _STEP_CAUTION), odd)
