@@ -31,6 +31,7 @@ MAX_COVARIATES = 1000
 MAX_CANDIDATES, MAX_CANDIDATE_SLOPES = 100_000, 1_000_000  # covariates to select from, and those times the responses
 MAX_RESPONSES = 64
 MAX_COEFFICIENTS = 4096  # the covariance holds the square of this
+MAX_ADAPTIVE_COEFFICIENTS = 2048  # its test holds the covariance of twice as many
 MAX_REFERENCE_SIZE = 4096
 MAX_BLOCK_CELLS = 2**24  # block rows times reference points; emd needs 41 bytes a cell
 MAX_DRAWN_VALUES = 50_000_000  # replicates times estimates
@@ -43,7 +44,7 @@ BootstrapKind = Literal["refit", "multiplier"]
 TableFormat = Literal["table", "csv", "markdown", "latex"]
 IntervalKind = Literal["percentile", "normal", "simultaneous"]
 Noise = Literal["gaussian", "t2", "pareto", "banana", "pareto-mix", "gaussian-mix"]
-ReferenceName = Literal["gaussian", "iid-gaussian", "cube", "spherical", "ball"]
+ReferenceName = Literal["gaussian", "iid-gaussian", "cube", "spherical", "ball", "adaptive"]
 BOOTSTRAPS, FORMATS, INTERVALS, NOISES, REFERENCES = map(
     get_args, (BootstrapKind, TableFormat, IntervalKind, Noise, ReferenceName)
 )
@@ -186,6 +187,8 @@ def fit_options(given: Mapping[str, object]) -> FitOptions:
             raise InputError("groups and serial are two models of dependence. Give one of them.")
     if options["reference_size"] is not None:
         require_count("reference_size", options["reference_size"], 2, MAX_REFERENCE_SIZE)
+    if is_adaptive(options) and not options["standardize"]:
+        raise InputError("An adaptive reference is learnt from standardised residuals: drop --no-standardize.")
     if has_own_reference(options):
         reference = options["reference"]
         if isinstance(reference, str | os.PathLike) and not os.fspath(reference).lower().endswith(".npy"):
@@ -193,6 +196,10 @@ def fit_options(given: Mapping[str, object]) -> FitOptions:
         if options["reference_size"] is not None or options["coupling"] == "pairs":
             raise InputError("Your own reference is used whole, as one joint term: drop reference_size and coupling.")
     return options
+
+
+def is_adaptive(options: ModelOptions) -> bool:
+    return isinstance(options["reference"], str) and options["reference"] == "adaptive"
 
 
 def has_own_reference(options: ModelOptions) -> bool:

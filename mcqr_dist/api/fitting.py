@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Unpack
 
+from mcqr_dist.api.adapting import fit_adaptively, require_room_to_adapt
 from mcqr_dist.data.open import open_data
 from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.execution.placement import runner_at
@@ -13,7 +14,7 @@ from mcqr_dist.inference.sandwich import infer
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem, prepare
 from mcqr_dist.model.terms import own_reference
-from mcqr_dist.options import FitOptions, fit_options, has_own_reference
+from mcqr_dist.options import FitOptions, fit_options, has_own_reference, is_adaptive
 from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.results.building import build_fit
 from mcqr_dist.results.fit import Fit
@@ -74,11 +75,15 @@ def opened(
 
 
 def fit_dataset(dataset: Dataset, options: FitOptions) -> tuple[Fit, Problem, Solution]:
+    if is_adaptive(options):
+        require_room_to_adapt(len(dataset.source.responses), len(dataset.source.covariates))
     problem = prepare(dataset, options)
     solution = solve(problem, None, dataset.report)
     if problem.spans_two_clusters(solution.slopes):
         problem = prepare(dataset, options, correlated=False)
         solution = solve(problem, None, dataset.report)
+    if is_adaptive(options):
+        return fit_adaptively(dataset, problem, solution, options)
     dataset.report(Progress("standard errors"))
     return build_fit(dataset, problem, solution, infer(problem, solution), options), problem, solution
 

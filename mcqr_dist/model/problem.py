@@ -11,7 +11,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
 from mcqr_dist.errors import InputError, RankError
-from mcqr_dist.execution.passes import Passes
+from mcqr_dist.execution.passes import Passes, Search
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.dealing import keyed_by_content
 from mcqr_dist.model.design import Basis, Columns, Moments, as_columns, content_hashes, draw_sample
@@ -64,6 +64,7 @@ class Problem:
     kept_weight: float  # as a share
     n_effective: float  # the number of equally weighted rows that would be as informative
     n_distinct: float  # the same, counting copies of a row within a group once
+    relearn: Callable[[], Search[list[Term]]] | None = None  # finds learnt terms again, as refits must
 
     def is_exact(self, term: Term) -> bool:
         """Whether exact blocks finish this term. They move only slopes."""

@@ -76,4 +76,4 @@ def _floor(term: Term) -> float:
     reach = min(term.step * (_REACH + _REACH_GROWTH * term.step), _MOST_REACH if k == 1 else _MOST_JOINT_REACH)
     # Shares fall off as a paraboloid over the points within `reach`, and this band makes them add up to 1.
     points_within = term.size * (reach / 2) ** k / gamma(k / 2 + 1)
-    return max(0.2 * term.step**2, points_within * reach**2 / (k + 2))
+    return max(term.band, 0.2 * term.step**2, points_within * reach**2 / (k + 2))

@@ -8,7 +8,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import MAX_REFERENCE_SIZE, ModelOptions, has_own_reference
+from mcqr_dist.options import MAX_REFERENCE_SIZE, ModelOptions, has_own_reference, is_adaptive
 from mcqr_dist.transport.references import make_reference
 
 MAX_JOINT = 4  # beyond this many responses, one matching is too coarse
@@ -23,6 +23,8 @@ class Term:
     step: float = 0.0  # the whitened resolution of tied responses
     scale: float = 1.0  # the reference as given is offset + scale · points
     offset: Floats | float = 0.0
+    band: float = 0.0  # the least smoothing of every row, which fills in between the points of a learnt reference
+    profile: Floats | None = None  # of a round reference, for which `points` only stand in (transport/norms.py)
 
     @property
     def size(self) -> int:
@@ -86,5 +88,5 @@ def _named_reference(options: ModelOptions, dim: int, joint: bool, step: float) 
     size = options["reference_size"] or size
     if size < 2 * dim:
         raise InputError(f"A reference for {dim} responses needs at least {2 * dim} points, not {size}.")
-    name = options["reference"] or ("gaussian" if joint else "ball")
-    return make_reference(str(name), size, dim, options["seed"])
+    name = None if is_adaptive(options) else options["reference"]
+    return make_reference(str(name or ("gaussian" if joint else "ball")), size, dim, options["seed"])

@@ -99,6 +99,23 @@ class SavedTerm(TypedDict):
     error_smoothing: Number
 
 
+class SavedReference(TypedDict):
+    """One term's reference in an adaptive fit, in whitened units. A round one has a profile in place of points."""
+
+    points: list[Vector] | None
+    profile: list[Vector] | None  # pairs: the length of a residual, and that of its image
+    asymmetry: Number | None  # None if the term was too coarse to learn one
+
+
+class SavedAdaptive(TypedDict):
+    """What an adaptive fit learnt, and the test that it agrees with the fit under the Gaussian reference."""
+
+    references: list[SavedReference]
+    gaussian_coef: list[list[float]]
+    gaussian_std_error: list[list[float | None]]
+    p_value: Number
+
+
 def _since(version: int, default: object) -> Any:
     """A field that files of earlier formats lack. They get the default, and are saved again without it."""
     return field(metadata={"since": version}, default=default)
@@ -152,6 +169,7 @@ class Record:
     absorbed: list[SavedFactor] | None = _since(2, None)
     selected: list[str] | None = _since(2, None)
     r_squared: Floats | None = field(metadata={"since": 2, "shape": ("d",)}, default=None)
+    adaptive: SavedAdaptive | None = _since(2, None)
     replicates: Count | None = None
     bootstrap: SavedBootstrap | None = None
     draws: Floats | None = _array("B", "d", "p", default=None)

@@ -25,6 +25,7 @@ from mcqr_dist.products import inner
 from mcqr_dist.solvers.newton import Evaluation, minimise, solve_positive
 from mcqr_dist.solvers.stopping import Certificate, Status, StoppingRule, TermSolution
 from mcqr_dist.transport.curvature import Curvature, curvature
+from mcqr_dist.transport.norms import RoundMatching, match_round
 from mcqr_dist.transport.shared import Coupling, assign
 from mcqr_dist.transport.sums import Tally, tally
 
@@ -67,10 +68,36 @@ class PriceQuery:
         return coupling, tally(coupling, residuals, bands, rows.weights, points, self.prices), bands
 
     def sums(self, rows: Residuals, coupling: Coupling, sums: Tally, bands: Floats) -> PriceSums:
-        hessian = curvature(coupling, bands, rows.weights, rows.z, self.term.points)
+        return self._with(rows, sums, curvature(coupling, bands, rows.weights, rows.z, self.term.points))
+
+    def _with(self, rows: Residuals, sums: Tally, hessian: Curvature) -> PriceSums:
         gain = sums.gain + rows.clipped_gain(sums.weighted, self.term.columns)
         moment = inner(sums.weighted, rows.z)
         return PriceSums(sums.value, sums.slack, gain, moment, sums.squares / self.term.dim, sums.mass, hessian)
+
+
+class RoundQuery(PriceQuery):
+    """The same for a round reference, whose map is smooth and known in closed form."""
+
+    def __call__(self, rows: Residuals) -> PriceSums:
+        return add_all(*map(self._sums, slabs(rows, min(32 * self.term.dim * (1 + len(rows.z)), 4096))))
+
+    def couple(self, rows: Residuals) -> tuple[Coupling, Tally, Floats]:
+        matching = self._match(rows)
+        return matching.coupling, matching.tally, matching.bands
+
+    def _sums(self, rows: Residuals) -> PriceSums:
+        matching = self._match(rows)
+        return self._with(rows, matching.tally, matching.curvature(rows.weights, rows.z))
+
+    def _match(self, rows: Residuals) -> RoundMatching:
+        assert self.term.profile is not None
+        residuals = rows.y[self.term.columns] - self.slopes @ rows.z
+        return match_round(residuals, rows.weights, self.term.profile, self.prices)
+
+
+def price_query(term: Term, slopes: Floats, prices: Floats, smoothing: Smoothing) -> PriceQuery:
+    return (PriceQuery if term.profile is None else RoundQuery)(term, slopes, prices, smoothing)
 
 
 @kernel
@@ -119,13 +146,13 @@ class SmoothedSolution(NamedTuple):
         return projection, hessian[:size, :size] - projection @ hessian[size:, :size]
 
     def query(self, term: Term) -> PriceQuery:
-        return PriceQuery(term, self.solution.slopes, self.solution.prices, self.smoothing)
+        return price_query(term, self.solution.slopes, self.solution.prices, self.smoothing)
 
 
 def evaluate_semidual(term: Term, smoothing: Smoothing, gauge: float, point: Floats) -> Search[Evaluation[PriceSums]]:
     """F at a point that holds the slopes and then the prices. `gauge` is added to the prices' Hessian."""
     size = len(point) - term.size
-    sums = yield from ask(PriceQuery(term, point[:size].reshape(term.dim, -1), point[size:], smoothing))
+    sums = yield from ask(price_query(term, point[:size].reshape(term.dim, -1), point[size:], smoothing))
     return evaluation_of(point, sums, gauge)
 
 
