@@ -1,4 +1,4 @@
-"""The default fit beside the fastest peers, over sizes, shapes and kinds of noise.
+"""The default fit beside the fastest peers, over sizes, shapes and kinds of noise, with uncorrelated covariates.
 
 Usage: python -m benchmarks.grid [FOLDER with flights.csv.gz, diamonds.csv.gz and french.csv]
 """
@@ -12,7 +12,7 @@ import pandas as pd
 
 import mcqr_dist
 from benchmarks.common import header, row, target, timed
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, uncorrelated
 from mcqr_dist.data.simulation import Design
 from mcqr_dist.solvers.solve import PRICES
 
@@ -31,7 +31,7 @@ CASES = [
 
 def simulated(n, d, p, noise):
     design = Design(p, d, "t2" if noise == "tied" else noise, seed=n + d + p + 1)
-    x, y = design.draw(n)
+    x, y = uncorrelated(*design.draw(n), design.coef)
     return f"{n:,} rows, d = {d}, p = {p}, {noise}", x, y.round() if noise == "tied" else y, design.coef
 
 

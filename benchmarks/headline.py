@@ -4,7 +4,7 @@ import numpy as np
 
 import mcqr_dist
 from benchmarks.common import header, row, target, timed
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, uncorrelated
 from mcqr_dist.data.simulation import Design
 from tests.oracles import paper_lp
 
@@ -21,14 +21,14 @@ def against_the_lp():
     target("the default fit is 100 times as fast as HiGHS", lp_seconds / seconds, lp_seconds / seconds >= 100)
 
 
-def against_the_peers(rows, noise, names):
+def against_the_peers(rows, noise, names, correlated=False):
     design = Design(7, 2, noise, seed=102)
-    x, y = design.draw(rows)
+    x, y = design.draw(rows) if correlated else uncorrelated(*design.draw(rows), design.coef)
     ours, fit = timed(lambda: mcqr_dist.fit((x, y)))
     results = {"mcqr-dist": (ours, fit.coef)} | {
         name: PEERS[name](x, y, 3 if rows < 10**7 and "R " in name else 1) for name in names
     }
-    header(f"{rows:,} rows, {noise}", "seconds", "√n × RMS error")
+    header(f"{rows:,} rows, {noise}, {'' if correlated else 'un'}correlated", "seconds", "√n × RMS error")
     for name, (seconds, coef) in results.items():
         row(name, seconds, float(np.sqrt(rows * np.mean((coef - design.coef) ** 2))))
     ratio = min(results[name][0] for name in names) / ours
@@ -38,5 +38,6 @@ def against_the_peers(rows, noise, names):
 if __name__ == "__main__":
     against_the_lp()
     against_the_peers(10**6, "t2", list(PEERS))
-    for size, name in ((10**6, "pareto"), (10**7, "t2"), (10**7, "pareto")):
+    against_the_peers(10**6, "t2", list(PEERS)[:2], correlated=True)
+    for size, name in ((10**6, "pareto"), (10**7, "t2")):
         against_the_peers(size, name, list(PEERS)[:2])

@@ -11,6 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import timed
+from mcqr_dist.data.simulation import toeplitz
+
+
+def uncorrelated(x, y, coef):
+    """The same noise and slopes on covariates that are not correlated, where gradient descent is at its best."""
+    white = x @ np.linalg.inv(np.linalg.cholesky(toeplitz(0.5, x.shape[1]))).T
+    return white, y + (white - x) @ coef.T
 
 
 def in_r(method, x, y, repeats=3):
