@@ -35,6 +35,8 @@ class Block:
     x: Floats
     y: Floats | None  # None if the data has no responses
     values: Callable[[int], dict[str, str | float | None]]  # a row's original values, by its position in the block
+    # For some positions, the columns that X is made of, as numbers or labels, and the argument of each spline.
+    variables: Callable[[Integers], NamedArrays]
 
 
 Loads = Iterator[Callable[[], Block]]
@@ -86,7 +88,7 @@ def _from_matrices(holder: Holder, model: ModelColumns, responses: bool) -> Load
             )
             return found | dict(zip(model.covariates, x[at].tolist(), strict=True))
 
-        return Block(run["rows"], x, y, values)
+        return Block(run["rows"], x, y, values, lambda at: dict(zip(model.covariates, x[at].T, strict=True)))
 
     for load, inputs in opened.pieces(block, opened.widths["X"]):
         yield partial(load, *dask.compute(*inputs, scheduler=opened.client))
@@ -96,6 +98,7 @@ def _from_table(given: Given, model: ModelColumns, responses: bool | None) -> Lo
     from mcqr_dist.data.formulas.applying import covariates_with_gaps, split
     from mcqr_dist.data.formulas.encoding import Encoding
     from mcqr_dist.data.tables.batches import scan
+    from mcqr_dist.data.tables.cells import Labels
     from mcqr_dist.data.tables.opening import open_table
     from mcqr_dist.data.tables.table import matching
 
@@ -111,7 +114,18 @@ def _from_table(given: Given, model: ModelColumns, responses: bool | None) -> Lo
 
     def load(batch: "Batch") -> Block:
         index = np.arange(batch.start, batch.start + batch.size)
-        return Block(index, covariates_with_gaps(encoding, batch), encoding.y(batch) if responses else None, batch.row)
+        x, y = covariates_with_gaps(encoding, batch), encoding.y(batch) if responses else None
+        return Block(index, x, y, batch.row, partial(variables, batch))
+
+    def variables(batch: "Batch", at: Integers) -> NamedArrays:
+        found = {column: batch.values[column, how] for column, how in x_uses}
+        for variable in encoding.variables:
+            if variable.expression.root.operation in ("bs", "cr"):
+                found[variable.text] = variable.expression.root.inputs[0].value(batch)
+        return {
+            name: np.array([*values.names, ""], object)[values.codes[at]] if isinstance(values, Labels) else values[at]
+            for name, values in found.items()
+        }
 
     for whole in scan(table, list(dict.fromkeys(y_uses * responses + x_uses))):
         yield from (partial(load, batch) for batch in split(whole, len(model.covariates)))

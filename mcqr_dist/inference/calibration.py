@@ -23,7 +23,7 @@ _HELD_CELLS, _LEAST_ROWS = 2**21, 4096  # bound the sample that a fit holds; so 
 _LEARNING_ROWS = 8192  # more no longer even out the coverage (benchmarks/regions.py)
 _MOST_LEVERAGE = 0.95  # a row that decides its own fitted value has no residual to enlarge
 _SHEAR_REACH = 0.95  # the share of the rows that count in full
-# Past this many terms for each row, a new residual is largely the fit's own error, which is symmetric.
+# Past this mean leverage, a new residual is largely the fit's own error, which is symmetric.
 _CROWDED = 0.15
 
 
@@ -45,6 +45,7 @@ def deferred_transport(problem: Problem, solution: Solution) -> SavedTransport:
         terms,
         problem.moments.n_rows,
         problem.n_effective,
+        follows_x=len(sample.z) > 0,
     )
     return cast(SavedTransport, _Deferred(calibration))
 
@@ -61,6 +62,7 @@ class _Calibration:
     terms: Sequence[tuple[Floats, Floats]]  # each one's points and prices
     n_rows: int
     n_effective: float
+    follows_x: bool  # whether a spread may be learnt
 
     def region(self) -> Region:
         """Learn the spread, and calibrate on each residual as it would be had its row been left out."""
@@ -68,14 +70,15 @@ class _Calibration:
         kept = np.isin(sample.index, self.kept)
         white: Floats = sample.y - self.centre[:, None] - self.slopes @ sample.z
         shares = sample.weights if len(sample) == self.n_rows else 1 / self.n_effective
-        white /= 1 - kept * np.minimum(shares * (1 + sample.squares), _MOST_LEVERAGE)
+        leverage = np.where(kept, np.minimum(shares * (1 + sample.squares), _MOST_LEVERAGE), 0)
+        white /= 1 - leverage
         residuals = colour @ white
         learning = np.flatnonzero(uniform(sample.index) < _LEARNING_ROWS / len(sample))
         x, fitted, units = self._variables(sample.z[:, learning])
         offer = Offer(np.vstack([x, fitted]), units, sample.weights[learning])
 
         def standardise(shear: Floats) -> tuple[Spread | None, Floats]:
-            learnt = learn_spread(offer, residuals[:, learning], shear, kept[learning]) if len(x) else None
+            learnt = learn_spread(offer, residuals[:, learning], shear, kept[learning]) if self.follows_x else None
             if learnt is None:
                 return None, residuals
             spread, unseen = learnt
@@ -90,7 +93,7 @@ class _Calibration:
         if spread is not None:
             white = whitened(together, whitener).values
             terms = matched_prices(white, weights, [points for points, _ in terms])
-        crowded = 1 + len(sample.z) > _CROWDED * self.n_effective
+        crowded = weights @ leverage > _CROWDED
         region = Region.fit(whitener, white, weights, terms, shaped=not crowded)
         if crowded:
             alone, weights = np.hstack([alone, -alone]), np.tile(weights, 2)

@@ -27,11 +27,15 @@ R = TypeVar("R")
 class Applied:
     """A block's predictions (d, n) and, if it has responses, its residuals and ranks."""
 
-    def __init__(self, block: Block, estimates: Floats, region: Region, screen: Screen | None) -> None:
-        self.block, self.region, self.screen = block, region, screen
+    def __init__(self, block: Block, estimates: Floats, region: Callable[[], Region], screen: Screen | None) -> None:
+        self.block, self._region, self.screen = block, region, screen
         with np.errstate(over="ignore", invalid="ignore"):
             self.predictions = estimates[:, 1:] @ block.x.T + estimates[:, :1]
         self.predictions[~np.isfinite(self.predictions)] = np.nan
+
+    @property
+    def region(self) -> Region:
+        return self._region()
 
     @cached_property
     def residuals(self) -> Floats:
@@ -73,7 +77,7 @@ class Application:
     data: object
     model: ModelColumns
     estimates: Floats
-    region: Region
+    region: Callable[[], Region]  # predictions alone never call it, so they do not wait for its calibration
     screen: Screen | None
     reading: ReadOptions
     listener: Listener
@@ -113,7 +117,7 @@ class Application:
                 lower, upper = applied.intervals(ends)
                 table |= named("lower", lower) | named("upper", upper)
             if applied.block.y is not None:
-                table |= named("residual", applied.residuals) | {"rank": self.region.rank(applied.measures[0])}
+                table |= named("residual", applied.residuals) | {"rank": applied.region.rank(applied.measures[0])}
                 table |= {"set_aside": applied.set_aside} if self.screen else {}
             return table
 

@@ -1,11 +1,14 @@
 """What one pass of a fit over data finds: its worst rows, and a sample to draw."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.data.streams import NamedArrays
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
 from mcqr_dist.model.design import centred
@@ -17,10 +20,10 @@ from mcqr_dist.results.record import Outlier, Record
 if TYPE_CHECKING:
     import pandas as pd
 
-LEVELS = (0.5, 0.9, 0.99)
+LEVELS, CHECKED_LEVEL = (0.5, 0.9, 0.99), 0.9
 
-_SAMPLE_ROWS = 3000
-_LEVERAGE_ROWS = 20
+_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2**21  # a fifth of so many rows fixes a share to half a point
+_SHOWN_ROWS, _ASIDE_ROWS, _NOTABLE_ROWS = 3000, 50, 20
 
 
 def _largest(values: Floats, count: int) -> Integers:
@@ -75,53 +78,78 @@ def outlier_frame(outliers: list[Outlier], responses: list[str], data: object) -
 
 
 @dataclass(frozen=True)
+class Drawn:
+    """Complete rows to draw. The last axis of every array runs over them."""
+
+    index: Integers
+    leverage: Floats
+    distance: Floats
+    radius: Floats
+    set_aside: np.ndarray
+    fitted: Floats  # (d, rows), as are the next two
+    residuals: Floats
+    standardised: Floats
+    ends: Floats  # (2, d, rows): of the residuals' intervals at CHECKED_LEVEL, or NaN if the fit has none
+    variables: NamedArrays
+
+    def __getitem__(self, at: np.ndarray) -> "Drawn":
+        return _combined(lambda parts: parts[0][..., at], self)
+
+
+def _combined(function: Callable[[list[np.ndarray]], np.ndarray], *parts: Drawn) -> Drawn:
+    arrays = {name: function([vars(part)[name] for part in parts]) for name in vars(parts[0]) if name != "variables"}
+    variables = {name: function([part.variables[name] for part in parts]) for name in parts[0].variables}
+    return Drawn(**arrays, variables=variables)
+
+
+@dataclass(frozen=True)
 class Survey:
     n_rows: int
     inside: Floats  # the share of the rows within the region at each of LEVELS
     outliers: list[Outlier]
-    index: Floats  # of a random sample of the rows and those of highest leverage
-    leverage: Floats
-    distance: Floats
-    set_aside: np.ndarray
-    residuals: Floats  # (d, rows)
-    random: Integers  # marks the random sample
+    random: Drawn  # a random sample, for shares and medians
+    shown: Drawn  # a part of it, and the rows that stand out
+
+
+def _random(index: Integers, distance: Floats, count: int) -> Integers:
+    return _largest(np.where(np.isnan(distance), np.nan, uniform(index)), count)
+
+
+def _worth_drawing(index: Integers, leverage: Floats, distance: Floats, aside: np.ndarray, count: int) -> Integers:
+    """A random `count` of the complete rows, and those of most leverage, the farthest, and some that are set aside."""
+    chosen = [_random(index, distance, count), _random(index, np.where(aside, distance, np.nan), _ASIDE_ROWS)]
+    for values in (np.where(np.isnan(distance), np.nan, leverage), distance, np.where(aside, distance, np.nan)):
+        chosen.append(_largest(values, _NOTABLE_ROWS))
+    return np.unique(np.concatenate(chosen))
 
 
 def survey(fit: Record, application: Application, top: int) -> Survey:
-    mean, whitener = np.array(fit.design["mean"], float), np.array(fit.design["whitener"], float)
-    radii = [application.region.radius(level) for level in LEVELS]
+    p, region = len(fit.covariates), application.region()
+    mean, whitener = np.array(fit.design["mean"], float), np.array(fit.design["whitener"], float).reshape(p, p)
+    radii = [*map(region.radius, LEVELS), np.inf]
+    ends = np.full((2, len(fit.responses)), np.nan) if region.ends is None else region.interval(CHECKED_LEVEL)
+    count = max(_SHOWN_ROWS, min(_SAMPLE_ROWS, _SAMPLE_CELLS // (p + 5 * len(fit.responses))))
 
-    def keep(keys: Floats, leverage: Floats) -> Integers:
-        return np.union1d(_largest(keys, _SAMPLE_ROWS), _largest(leverage, _LEVERAGE_ROWS))
-
-    def examine(applied: Applied) -> tuple[list[Outlier], Floats, Floats]:
-        (radius, distance), index = applied.measures, applied.block.index
+    def examine(applied: Applied) -> tuple[list[Outlier], Integers, Drawn]:
+        (radius, distance), index, aside = applied.measures, applied.block.index, applied.set_aside
         with np.errstate(over="ignore", invalid="ignore"):
             z = whitener @ centred(applied.block.x, mean)
-            keys, leverage = uniform(index) + 0 * radius, (1 + np.einsum("ij,ij->j", z, z)) / fit.n_rows + 0 * radius
-        at = keep(keys, leverage)
-        drawn = np.vstack(
-            [keys[at], leverage[at], index[at], distance[at], applied.set_aside[at], applied.residuals[:, at]]
-        )
-        return _worst(fit, top, applied), np.array([np.sum(radius <= limit) for limit in (*radii, np.inf)]), drawn
+            leverage = (1 + np.einsum("ij,ij->j", z, z)) / fit.n_rows
+        fitted, at = applied.predictions, _worth_drawing(index, leverage, distance, aside, count)
+        columns = (index, leverage, distance, radius, aside, fitted, applied.residuals, applied.standardised)
+        drawn = Drawn(*columns, applied.intervals(ends) - fitted, {})[at]
+        inside = np.array([np.sum(radius <= limit) for limit in radii], int)
+        return _worst(fit, top, applied), inside, replace(drawn, variables=applied.block.variables(at))
+
+    def thinned(rows: Drawn, count: int) -> Drawn:
+        return rows[_worth_drawing(rows.index, rows.leverage, rows.distance, rows.set_aside, count)]
 
     worst: list[Outlier] = []
-    counts, sample = np.zeros(len(LEVELS) + 1), np.empty((5 + len(fit.responses), 0))
+    counts, sample = np.zeros(len(radii), int), None
     for found, inside, drawn in application.map(examine, True):
-        worst, counts, sample = _merged(worst, found, top), counts + inside, np.hstack([sample, drawn])
-        sample = sample[:, keep(sample[0], sample[1])]
-    if counts[-1] == 0:
+        worst, counts = _merged(worst, found, top), counts + inside
+        sample = drawn if sample is None else thinned(_combined(partial(np.concatenate, axis=-1), sample, drawn), count)
+    if sample is None or counts[-1] == 0:
         raise InputError("The data has no complete row.")
-    random = _largest(sample[0], _SAMPLE_ROWS)
-    outliers = plain(worst)
-    return Survey(
-        int(counts[-1]),
-        counts[:-1] / counts[-1],
-        outliers,
-        sample[2],
-        sample[1],
-        sample[3],
-        sample[4] > 0,
-        sample[5:],
-        random,
-    )
+    random = sample[np.sort(_random(sample.index, sample.distance, count))]
+    return Survey(int(counts[-1]), counts[:-1] / counts[-1], plain(worst), random, thinned(sample, _SHOWN_ROWS))

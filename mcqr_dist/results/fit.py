@@ -282,7 +282,7 @@ class Fit(Record):
         fit = self.narrowed()
         model = ModelColumns(fit.covariates, fit.responses, fit.encoding, self.covariates)
         screen = Screen.from_dict(fit.screen, len(fit.responses), len(fit.covariates)) if fit.screen else None
-        return Application(data, model, fit.estimates, self._region, screen, reading, progress)
+        return Application(data, model, fit.estimates, lambda: self._region, screen, reading, progress)
 
     def _each_row(
         self, data: object, reading: ApplyOptions, responses: bool, value: Callable[["Applied"], Floats]
