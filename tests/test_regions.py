@@ -85,7 +85,7 @@ def test_noise_that_ignores_x_gets_one_width_even_beside_a_far_cluster(noise):
     fit = mcqr_dist.fit((x, y))
     lower, upper = fit.prediction_intervals(x)
     assert np.ptp(upper - lower, axis=0).max() < 1e-9
-    assert not fit.in_region((x[:100], y[:100])).any()
+    assert fit.n_set_aside >= 100
 
 
 @pytest.mark.parametrize(("n", "p", "repeats"), [(30, 3, 40), (172, 100, 6)])

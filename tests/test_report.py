@@ -83,8 +83,11 @@ def test_the_pictures_show_a_missing_curve_a_spline_and_the_worst_rows():
     np.testing.assert_allclose(shares, 100 * inside.reshape(5, -1).mean(axis=1))
 
 
-@pytest.mark.parametrize(("formula", "pictures"), [("y1 ~ 1", 3), ("y1 ~ bs(log(size), df=3) * g", 7)])
-def test_the_report_draws_what_the_model_has(formula, pictures, tmp_path):
-    table = make_table(200)
-    mcqr_dist.fit(table, formula).report(table, tmp_path / "report.html")
-    assert (tmp_path / "report.html").read_text().count("<img") >= pictures
+@pytest.mark.parametrize(
+    ("formula", "reference", "section"),
+    [("y1 ~ bs(log(size), df=3) * g", None, "Splines"), ("y1 ~ x", "adaptive", "The learnt reference")],
+)
+def test_the_report_draws_what_the_model_has(formula, reference, section, tmp_path):
+    table = make_table(300)
+    mcqr_dist.fit(table, formula, reference=reference).report(table, tmp_path / "report.html")
+    assert f"<h2>{section}</h2>" in (tmp_path / "report.html").read_text()

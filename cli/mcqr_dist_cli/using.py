@@ -4,33 +4,12 @@ from typing import Unpack
 
 import click
 
-import mcqr_dist
-from mcqr_dist.options import FORMATS, IntervalKind, ReadOptions, TableFormat
+from mcqr_dist.options import ReadOptions
 from mcqr_dist.text import aligned, outlier_cells, printable
 from mcqr_dist_cli.display import progress_display
-from mcqr_dist_cli.shared import echo_json, interval_option, json_option, options_of
+from mcqr_dist_cli.shared import echo_json, json_option, load_fit, options_of
 
 reading_options = options_of(ReadOptions)
-
-
-def _load(path: str) -> "mcqr_dist.Fit":
-    fit = mcqr_dist.load(path)
-    if not fit.converged:
-        click.echo(printable(f"Warning: {path} did not converge, so do not rely on it."), err=True)
-    return fit
-
-
-@click.command()
-@click.argument("fit")
-@click.option("--format", "style", type=click.Choice(FORMATS), default="table", show_default=True)
-@click.option("--level", type=float, help="Another confidence level.")
-@interval_option
-def summary(fit: str, style: TableFormat, level: float | None, interval: IntervalKind | None) -> None:
-    """Print a saved fit's coefficients, beside least squares."""
-    result = _load(fit)
-    click.echo(
-        (result if level is None and interval is None else result.with_intervals(level, interval)).summary(style)
-    )
 
 
 @click.command()
@@ -42,7 +21,7 @@ def summary(fit: str, style: TableFormat, level: float | None, interval: Interva
 def predict(fit: str, data: str, out: str, level: float | None, **reading: Unpack[ReadOptions]) -> None:
     """Write predictions for DATA, with residuals and ranks if it holds the responses."""
     with progress_display() as progress:
-        rows = _load(fit).write_predictions(data, out, level, progress=progress, **reading)
+        rows = load_fit(fit).write_predictions(data, out, level, progress=progress, **reading)
     click.echo(printable(f"Wrote {rows:,} rows to {out}."))
 
 
@@ -55,7 +34,7 @@ def predict(fit: str, data: str, out: str, level: float | None, **reading: Unpac
 def outliers(fit: str, data: str, top: int, as_json: bool, **reading: Unpack[ReadOptions]) -> None:
     """List the rows of DATA that the fit explains worst. Rows count from 0."""
     with progress_display() as progress:
-        worst = _load(fit).outliers(data, top, progress=progress, **reading)
+        worst = load_fit(fit).outliers(data, top, progress=progress, **reading)
     if as_json:
         echo_json(worst)
     else:
@@ -70,5 +49,5 @@ def outliers(fit: str, data: str, top: int, as_json: bool, **reading: Unpack[Rea
 def report(fit: str, data: str, out: str, **reading: Unpack[ReadOptions]) -> None:
     """Write a self-contained HTML page about the fit on DATA."""
     with progress_display() as progress:
-        _load(fit).report(data, out, progress=progress, **reading)
+        load_fit(fit).report(data, out, progress=progress, **reading)
     click.echo(printable(f"Wrote {out}."))

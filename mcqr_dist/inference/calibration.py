@@ -10,7 +10,7 @@ from scipy.linalg import solve_triangular
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.inference.pursuit import Offer, learn_spread
-from mcqr_dist.inference.regions import Region, matched_prices
+from mcqr_dist.inference.regions import Region, by_term, can_be_shaped, matched_prices
 from mcqr_dist.inference.spread import Spread
 from mcqr_dist.model.design import Basis
 from mcqr_dist.model.pilot import PilotFit, Residuals, whitened
@@ -71,6 +71,9 @@ class _Calibration:
         white: Floats = sample.y - self.centre[:, None] - self.slopes @ sample.z
         shares = sample.weights if len(sample) == self.n_rows else 1 / self.n_effective
         leverage = np.where(kept, np.minimum(shares * (1 + sample.squares), _MOST_LEVERAGE), 0)
+        weights, references = sample.weights, [points for points, _ in self.terms]
+        crowded = weights @ leverage > _CROWDED
+        shaped = [not crowded and can_be_shaped(part, points) for part, points in by_term(white, references)]
         white /= 1 - leverage
         residuals = colour @ white
         learning = np.flatnonzero(uniform(sample.index) < _LEARNING_ROWS / len(sample))
@@ -89,12 +92,11 @@ class _Calibration:
         own_spread, alone = spread, together = standardise(np.eye(len(white)))
         if len(white) > 1:
             spread, together = standardise(_shear(white[:, learning], offer.weights, colour))
-        terms, weights = self.terms, sample.weights
+        terms = self.terms
         if spread is not None:
             white = whitened(together, whitener).values
-            terms = matched_prices(white, weights, [points for points, _ in terms])
-        crowded = weights @ leverage > _CROWDED
-        region = Region.fit(whitener, white, weights, terms, shaped=not crowded)
+            terms = matched_prices(white, weights, references)
+        region = Region.fit(whitener, white, weights, terms, shaped)
         if crowded:
             alone, weights = np.hstack([alone, -alone]), np.tile(weights, 2)
         return replace(region.with_intervals(alone, weights), spread=spread, interval_spread=own_spread)

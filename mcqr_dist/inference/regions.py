@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -43,13 +43,12 @@ class Region:
         white: Floats,
         weights: Floats,
         terms: Sequence[tuple[Floats, Floats]],
-        shaped: bool = True,
+        shaped: Sequence[bool],
     ) -> "Region":
-        """From whitened residuals (d, n), and each term's points and prices. Unless `shaped`, it is an ellipsoid."""
-        fitted, squares, start = [], np.zeros(len(weights)), 0
-        for points, prices in terms:
-            fit_map = _fit_map if shaped and len(weights) >= _ROWS_FOR_A_SHAPE else _identity_map
-            cells, norms = fit_map(white[start : (start := start + points.shape[1])], points, prices)
+        """From whitened residuals (d, n), and each term's points and prices. A term that is not `shaped` is a ball."""
+        fitted, squares = [], np.zeros(len(weights))
+        for at, (part, points) in enumerate(by_term(white, [points for points, _ in terms])):
+            cells, norms = (_fit_map if shaped[at] else _identity_map)(part, points, terms[at][1])
             fitted.append(cells)
             squares += norms
         radii, shares = _ordered(np.sqrt(squares), weights)
@@ -66,7 +65,9 @@ class Region:
         whitener = np.diag(1 / np.where(spread > 0, spread, 1.0))
         white, points = whitened(residuals, whitener)[0], make_reference("gaussian", 64, len(residuals), 0).copy()
         weights = np.ones(white.shape[1])
-        return cls.fit(whitener, white, weights, matched_prices(white, weights, [points]))
+        return cls.fit(
+            whitener, white, weights, matched_prices(white, weights, [points]), [can_be_shaped(white, points)]
+        )
 
     def with_intervals(self, residuals: Floats, weights: Floats) -> "Region":
         """Add intervals with equal tails for each of the residuals (d, n)."""
@@ -82,9 +83,9 @@ class Region:
         """For residuals (d, n), the norm of each one's image and its whitened length. Both are NaN if it is missing."""
         known = np.isfinite(residuals).all(axis=0)
         white, lengths, stretch = whitened(residuals if known.all() else np.where(known, residuals, 0), self.whitener)
-        squares, start = np.where(known, 0.0, np.nan), 0
-        for cells in self.terms:
-            squares += cells.squared_norms(white[start : (start := start + cells.points.shape[1])])
+        squares = np.where(known, 0.0, np.nan)
+        for cells, (part, _) in zip(self.terms, by_term(white, [cells.points for cells in self.terms]), strict=True):
+            squares += cells.squared_norms(part)
         return np.sqrt(squares) * (1 + stretch), np.where(known, np.sqrt(lengths) * (1 + stretch), np.nan)
 
     def rank(self, radius: Floats) -> Floats:
@@ -164,11 +165,26 @@ class Region:
         return cls(whitener, terms, levels, radii, ends, *spreads)
 
 
+def by_term(white: Floats, references: Sequence[Floats]) -> Iterator[tuple[Floats, Floats]]:
+    """Each reference (m, k), after its run (k, n) of the whitened residuals."""
+    edges = np.cumsum([points.shape[1] for points in references])
+    return zip(np.split(white, edges[:-1]), references, strict=True)
+
+
+def can_be_shaped(white: Floats, points: Floats) -> bool:
+    """Whether a term's residuals (k, n) are many enough, and untied enough, for the transport to outline them.
+
+    A value that is more common than a cell lies on the edge between cells, where its image would be arbitrary.
+    """
+    n, marks = white.shape[1], np.sin(np.arange(1.0, len(white) + 1)) @ white
+    counts = np.unique(marks.round(7), return_counts=True)[1]
+    return bool(n >= _ROWS_FOR_A_SHAPE and counts.max() <= max(2, n / len(points)))
+
+
 def matched_prices(white: Floats, weights: Floats, references: Sequence[Floats]) -> list[tuple[Floats, Floats]]:
     """Each reference, with prices that share its run of the whitened residuals (d, n) about evenly among its points."""
-    terms, start = [], 0
-    for points in references:
-        part = white[start : (start := start + points.shape[1])]
+    terms = []
+    for part, points in by_term(white, references):
         at, chance = _stand_ins(part, weights)
         terms.append((points, match_block(part[:, at], weights[at] / chance, points).prices))
     return terms

@@ -70,7 +70,8 @@ def outlier_frame(outliers: list[Outlier], responses: list[str], data: object) -
 
     frame = pd.DataFrame(outliers, columns=["row", "rank", "distance", "set_aside", "response", "covariate"])
     residuals = pd.DataFrame([item["residuals"] for item in outliers], columns=responses).add_suffix("_residual")
-    frame = frame.join(residuals).join(pd.DataFrame([item["values"] for item in outliers]), rsuffix="_value")
+    values, taken = pd.DataFrame([item["values"] for item in outliers]), {*frame, *residuals}
+    frame = pd.concat([frame, residuals, values.rename(columns={name: f"{name}_value" for name in taken})], axis=1)
     parts = data if isinstance(data, tuple | list) else [data]
     labelled = next((part for part in parts if isinstance(part, pd.DataFrame | pd.Series)), None)
     rows = frame["row"].to_numpy(int)

@@ -41,7 +41,7 @@ def _followed(fit: Record, region: Region) -> dict[str, list[str]]:
 def report_page(whole: Record, region: Region, rows: Survey) -> str:
     from matplotlib.figure import Figure
 
-    from mcqr_dist.results import checks, plots
+    from mcqr_dist.results import checks, plots, reference_plot
     from mcqr_dist.results.drawing import styled
 
     def picture(draw: Callable[[Figure], None], height: float) -> str | None:
@@ -69,6 +69,9 @@ def report_page(whole: Record, region: Region, rows: Survey) -> str:
             partial(plots.draw_residuals, fit=fit, region=region, rows=rows), plots.residuals_height(fit)
         ),
         "rows": picture(partial(plots.draw_rows, rows=rows), 3),
+        "reference": picture(
+            partial(reference_plot.draw_reference, fit=fit), reference_plot.HEIGHT * bool(fit.adaptive)
+        ),
         "convergence": picture(partial(plots.draw_convergence, fit=fit), 2.4 * bool(fit.history)),
         "bootstrap": picture(partial(plots.draw_bootstrap, fit=fit), 4 * has_draws),
     }
