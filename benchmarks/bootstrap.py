@@ -45,13 +45,13 @@ def against_real_multipliers(replicates=4000):
     """
     data = Design(3, 2, "t2", seed=105).draw(2000)
     drawn = mcqr_dist.bootstrap(data, replicates=replicates, kind="multiplier")
-    rng, real_square = np.random.default_rng(105), scores.square
+    rng = np.random.default_rng(105)
 
-    def perturbed(values, *others):
+    def perturbed(values):
         total = values @ rng.choice([-1.0, 1.0], values.shape[1])
-        return real_square(values, *others)._replace(meat=np.outer(total, total))
+        return np.outer(total, total)
 
-    with opened(data, None, fit_options({}), silent) as dataset, patch.object(scores, "square", perturbed):
+    with opened(data, None, fit_options({}), silent) as dataset, patch.object(scores, "gram", perturbed):
         problem = prepare(dataset, {})
         solution = solve(problem)
         real = np.array([infer(problem, solution).std_error[:, 1:].ravel() for _ in range(replicates)])

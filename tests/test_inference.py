@@ -8,8 +8,6 @@ from scipy import stats
 
 import mcqr_dist
 from mcqr_dist import InputError
-from mcqr_dist.inference.dependence import GroupScores
-from mcqr_dist.model.design import Columns
 from tests.support import apart, draw, make_table, run
 
 TABLE = make_table(600)
@@ -49,20 +47,6 @@ def test_nine_grouped_copies_have_the_errors_of_the_original_rows(n):
     np.testing.assert_allclose(copies.all_std_errors, original.all_std_errors, rtol=0.02)
 
 
-def test_serial_sums_across_partitions_are_newey_and_wests():
-    rng = np.random.default_rng(0)
-    index = np.sort(rng.choice(400, 300, replace=False))
-    scores, tiny = rng.normal(size=(2, 300)), np.full(300, 1e-12)
-    rows = Columns(np.zeros((1, 300)), np.zeros((1, 300)), tiny, tiny, index, None)
-    parts = [
-        GroupScores.of(scores[:, cut], tiny[None, cut], rows[cut], 12) for cut in np.split(np.arange(300), [5, 9, 150])
-    ]
-    bartlett = np.maximum(1 - np.abs(np.subtract.outer(index, index)) / 12, 0)
-    np.testing.assert_allclose(
-        ((parts[0] + parts[1]) + (parts[2] + parts[3])).squares().meat, scores @ bartlett @ scores.T
-    )
-
-
 def test_dependent_rows_are_noticed_and_their_options_widen_the_errors():
     rng = np.random.default_rng(0)
     group = np.arange(80_000) // 20
@@ -96,15 +80,6 @@ def test_a_test_of_many_slopes_on_few_rows_rarely_rejects_the_truth():
     assert 0.02 < np.mean([fit.test(everything).p_value < 0.05 for fit in fits]) < 0.08
 
 
-def test_shape_noise_is_how_much_the_covariances_shape_varies_between_data_sets():
-    rng = np.random.default_rng(0)
-    fits = [mcqr_dist.fit((rng.normal(size=(1000, 3)), rng.normal(size=(1000, 4)))) for _ in range(40)]
-    slopes = np.flatnonzero(np.arange(16) % 4)
-    pairs = np.array([fit.correlation[np.ix_(slopes, slopes)][np.triu_indices(12, 1)] for fit in fits])
-    stated = np.mean([1 / fit.degrees_of_freedom + fit.errors["shape_noise"] for fit in fits])
-    assert pairs.var(axis=0).mean() == pytest.approx(stated, rel=0.25)  # 1/ν for ν Gaussian rows
-
-
 def test_a_single_restriction_is_the_t_test(fit):
     assert fit.test("y2[log(size)]").p_value == pytest.approx(fit.to_frame()["p_value"][7])
     assert fit.test(f"y1[x] = {fit.ci_upper[0, 0]:.12e}").p_value == pytest.approx(0.05)
@@ -123,11 +98,13 @@ def test_a_single_restriction_is_the_t_test(fit):
 def test_hypotheses_give_the_wald_statistic(fit, hypothesis, rows, values):
     matrix = pd.DataFrame(rows, columns=range(10)).fillna(0).to_numpy(float)
     gap, q = matrix @ fit.estimates.ravel() - values, len(rows)
-    freedom = 1 / (1 / (600 - 5) + (1 - 1 / q) * fit.errors["shape_noise"])
-    statistic = gap @ np.linalg.solve(matrix @ fit.covariance @ matrix.T, gap) * (freedom - q + 1) / (freedom * q)
+    wald = gap @ np.linalg.solve(matrix @ fit.covariance @ matrix.T, gap)
     result = fit.test(hypothesis)
+    degrees = result.df_denominator + q - 1  # Hotelling's
+    assert fit.all_degrees_of_freedom.min() - 1e-9 <= degrees <= 600 - 5
+    statistic = wald * (degrees - q + 1) / (degrees * q) / (1 + (q - 1) * fit.errors["curvature_noise"])
     assert (result.df, result.statistic) == (q, pytest.approx(statistic))
-    assert result.p_value == pytest.approx(stats.f.sf(statistic, q, freedom - q + 1))
+    assert result.p_value == pytest.approx(stats.f.sf(statistic, q, degrees - q + 1))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +129,7 @@ def test_the_test_command_reads_a_saved_fit(fit, tmp_path):
 
 def test_simultaneous_intervals_of_independent_estimates_are_sidaks(fit):
     joint = replace(fit, correlation=np.eye(10)).with_intervals(0.9, "simultaneous")
-    expected = stats.t.ppf((1 + 0.9 ** (1 / 10)) / 2, 595)
+    expected = stats.t.ppf((1 + 0.9 ** (1 / 10)) / 2, fit.all_degrees_of_freedom[:, 1:])
     np.testing.assert_allclose((joint.ci_upper - fit.coef) / fit.std_error, expected, rtol=0.02)
 
 

@@ -46,7 +46,7 @@ def bootstrap(
 ) -> Fit:
     """Fit as `fit` does, with standard errors and intervals from bootstrap replicates.
 
-    `kind` is "refit", which solves each replicate again under exponential weights, or "multiplier", which
+    `kind` is "refit", which solves each replicate again under random weights, or "multiplier", which
     perturbs the scores. Replicates are numbered from `first_replicate`, and each depends only on its number
     and the seed, so `merge` can join separate runs. `from_fit` supplies the formula and options of an earlier
     fit of the same data. With `out`, the result is saved there, and an interrupted call resumes when repeated.
@@ -90,7 +90,7 @@ def bootstrap(
         if kind == "multiplier":
             draws |= multiplier_draws(base.estimates, base.all_std_errors, base.correlation, seed, missing)
         else:
-            batches = refit_draws(dataset, problem, solution, base.errors.get("inflation", 1.0), seed, missing)
+            batches = refit_draws(dataset, problem, solution, seed, missing)
             for batch in _reported(batches, dataset, len(draws), replicates):
                 if checkpoint is not None:
                     checkpoint.append(batch)

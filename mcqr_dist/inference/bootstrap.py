@@ -6,11 +6,13 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+from scipy.special import ndtri
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.passes import Passes, Query, Search, together
 from mcqr_dist.inference.bread import BreadQuery, gain
+from mcqr_dist.inference.sandwich import infer
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import Location, Problem
@@ -24,31 +26,53 @@ from mcqr_dist.solvers.stopping import StoppingRule, worst
 R = TypeVar("R")
 
 
+# A fit is not linear in the weight of a unit of real leverage: exponential weights give a level of m rows m/(m + 1) of
+# its scores' variance. So once the jackknife's excess, 1/(m - 1), passes this, weights stay near 1.
+_GENTLE_EXCESS = 1 / 15
+_GENTLE_SPREAD, _GENTLE_REACH = 0.25, 3.5  # the standard deviation of those weights, and how many of it they may go
+
+
 @dataclass(frozen=True)
-class Reweighted:
-    """A query under exponential weights, which are a function of the seed, the replicate and the row's unit."""
+class Weights:
+    """A replicate's weights, which are a function of the seed, its number and each row's unit."""
 
-    query: Query
     seed: int
-    replicate: int
     serial: int | None
+    gentle: bool  # Gaussian, and not exponential
+    replicate: int = 0
 
-    def __call__(self, rows: Residuals) -> object:
+    def __call__(self, rows: Residuals) -> Residuals:
         salt = mix(np.array([self.seed]), self.replicate)
         units = rows.index if rows.groups is None else rows.groups
         if self.serial is not None:  # runs of rows, cut at another place in each replicate
             units = (rows.index + int(salt[0]) % self.serial) // self.serial
-        return self.query(replace(rows, weights=rows.weights * -np.log(uniform(units, salt))))
+        if not self.gentle:
+            return replace(rows, weights=rows.weights * -np.log(uniform(units, salt)))
+        normal = ndtri(uniform(units, salt))
+        if rows.crossed is not None:
+            normal = (normal + ndtri(uniform(rows.crossed, salt, 1))) / np.sqrt(2)
+        return replace(
+            rows, weights=rows.weights * (1 + _GENTLE_SPREAD * np.clip(normal, -_GENTLE_REACH, _GENTLE_REACH))
+        )
 
 
-def reweighted(search: Search[R], seed: int, replicate: int, serial: int | None) -> Search[R]:
+@dataclass(frozen=True)
+class _Reweighted:
+    query: Query
+    weights: Weights
+
+    def __call__(self, rows: Residuals) -> object:
+        return self.query(self.weights(rows))
+
+
+def reweighted(search: Search[R], weights: Weights) -> Search[R]:
     answer = None
     while True:
         try:
             query = search.send(answer)
         except StopIteration as end:
             return end.value
-        answer = yield Reweighted(query, seed, replicate, serial)
+        answer = yield _Reweighted(query, weights)
 
 
 Draws = dict[int, Floats | None]  # by replicate: intercepts and slopes (d, 1 + p), or None if it did not converge
@@ -66,7 +90,7 @@ def multiplier_draws(
 
     The perturbed sum is exactly Gaussian with the sandwich covariance, so it is drawn from that, with no pass.
     """
-    values, vectors = np.linalg.eigh(correlation)
+    values, vectors = np.linalg.eigh(np.nan_to_num(correlation))
     root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
     moves = (root @ np.random.default_rng([seed, number]).standard_normal(len(root)) for number in numbers)
     return {
@@ -83,14 +107,13 @@ class _Refit:
     starts: list[SmoothedSolution]
     slopes: Floats
     gain: Floats
-    inflation: float
     centre: Floats
     locations: list[Location]
-    seed: int
-    serial: int | None
+    weights: Weights
+    tol: float
 
     def solve(self, numbers: Sequence[int], rows: Residuals | Partitions[Residuals]) -> dict[int, _Move | None]:
-        searches = [reweighted(self._replicate(), self.seed, number, self.serial) for number in numbers]
+        searches = [reweighted(self._replicate(), replace(self.weights, replicate=number)) for number in numbers]
         return dict(zip(numbers, Passes(rows).run(searches), strict=True))
 
     def _replicate(self) -> Search[_Move | None]:
@@ -104,44 +127,51 @@ class _Refit:
             [end.solution.slopes - start.solution.slopes for end, start in zip(ends, self.starts, strict=True)]
         )
         slopes = self.slopes + (self.gain @ move.ravel()).reshape(move.shape)
-        n, tol = self.rules[0].n, _TOL * np.sqrt(len(slopes))
+        n, tol = self.rules[0].n, self.tol * np.sqrt(len(slopes))
         centre, centred = yield from find_centre(self.locations, slopes, self.centre, n, tol)
-        slopes, centre = (at + self.inflation * (to - at) for at, to in ((self.slopes, slopes), (self.centre, centre)))
         return (slopes, centre) if worst(centred, *(end.solution.status for end in ends)) == "converged" else None
 
 
 def refit_draws(
-    dataset: Dataset, problem: Problem, solution: Solution, inflation: float, seed: int, numbers: Sequence[int]
+    dataset: Dataset, problem: Problem, solution: Solution, seed: int, numbers: Sequence[int], *, absorbed: bool = False
 ) -> Iterator[Draws]:
-    """Solve the replicates again under exponential weights, and yield them as they finish.
+    """Solve the replicates again under random weights, and yield them as they finish.
 
-    They scatter as the fitted rows' scores do, which the fit has shrunk, so their moves get the same `inflation`.
+    They scatter as the fitted scores do, which the fit has shrunk. So each estimate's moves are enlarged by as much as
+    the jackknife enlarges its standard error.
     """
     p, max_passes = solution.slopes.shape[1], problem.options["max_passes"]
+    errors, plain = (infer(problem, solution, absorbed=absorbed, jackknife=corrected) for corrected in (True, False))
+    gentle = errors.excess > _GENTLE_EXCESS or len(errors.group_counts) > 1
+    spread = _GENTLE_SPREAD if gentle else 1.0
+    inflation, tol = np.nan_to_num(errors.std_error / plain.std_error) / spread, _TOL * spread
     searches = [
-        _base(StoppingRule(term, problem.n_distinct, _TOL, max_passes), wide)
+        _base(StoppingRule(term, problem.n_distinct, tol, max_passes), wide)
         for term, wide in zip(problem.terms, solution.wide, strict=True)
     ]
+    curvatures = [wide.schur_complement()[1] for wide in solution.wide]
     refit = _Refit(
-        [StoppingRule(term, problem.n_effective, _TOL * np.sqrt(term.dim * p), max_passes) for term in problem.terms],
+        [StoppingRule(term, problem.n_effective, tol * np.sqrt(term.dim * p), max_passes) for term in problem.terms],
         problem.rows.run(searches),
         solution.slopes,
-        gain(problem, solution, problem.rows.total(BreadQuery.of(problem, solution))),
-        inflation,
+        gain(problem, solution, problem.rows.total(BreadQuery.of(problem, solution)), curvatures),
         solution.centre,
         problem.locations,
-        seed,
-        problem.options["serial"],
+        Weights(seed, problem.options["serial"], gentle),
+        tol,
     )
     size = int(np.clip(_BATCH_BYTES // (4 * sum(smooth.hessian.nbytes for smooth in solution.wide)), 1, _BATCH))
     jobs = [partial(refit.solve, numbers[start : start + size]) for start in range(0, len(numbers), size)]
-    rows = problem.rows.rows
+    rows, estimates = problem.rows.rows, problem.in_data_units(solution.slopes, solution.centre)
     for moves in dataset.spread(rows, jobs) if dataset.is_small else (job(rows) for job in jobs):
-        yield {number: move and problem.in_data_units(*move) for number, move in moves.items()}
+        yield {
+            number: move and estimates + inflation * (problem.in_data_units(*move) - estimates)
+            for number, move in moves.items()
+        }
 
 
 def _base(rule: StoppingRule, wide: SmoothedSolution) -> Search[SmoothedSolution]:
     """The point that moves are measured from. Under a narrower band than this, replicates would scatter too little."""
-    if wide.tol <= _TOL:
+    if wide.tol <= rule.tol:
         return wide
     return (yield from continuation(rule, wide, wide.smoothing, other_rows=False))

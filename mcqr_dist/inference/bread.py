@@ -1,5 +1,6 @@
 """The sandwich's bread: how a sum of scores moves the slopes and the intercept, to first order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from mcqr_dist.model.problem import Problem
 from mcqr_dist.products import inner
 from mcqr_dist.solvers.intercept import LocationQuery
 from mcqr_dist.solvers.newton import solve_positive
-from mcqr_dist.solvers.semidual import PriceQuery, SmoothedSolution
+from mcqr_dist.solvers.semidual import PriceQuery
 from mcqr_dist.solvers.solve import Solution
 
 _BANDWIDTH = 0.7  # times n^(-1/3): the window of the density in the spatial median's Hessian (benchmarks/coverage.py)
@@ -89,7 +90,7 @@ def _hessian_line(signs: Floats, stiffness: Floats, a: int, out: Floats) -> Floa
     return totals
 
 
-def gain(problem: Problem, solution: Solution, sums: BreadSums) -> Floats:
+def gain(problem: Problem, solution: Solution, sums: BreadSums, curvatures: Sequence[Floats]) -> Floats:
     """How much further the slopes (d·p) move than the minimiser of the smoothed loss under fixed weights does.
 
     Screening feeds each move back through the weights, and random blocks add noise of their own.
@@ -98,7 +99,7 @@ def gain(problem: Problem, solution: Solution, sums: BreadSums) -> Floats:
     noise = np.diag(np.repeat(_block_noise(problem, solution), sizes))
     if sums.feedback is None:
         return noise
-    root = block_diag(*(np.linalg.cholesky(_inverse_curvature(wide)) for wide in solution.wide))
+    root = block_diag(*(np.linalg.cholesky(_inverse(curvature)) for curvature in curvatures))
     matrix, squares = sums.feedback
     count = np.trace(matrix) ** 2 / max(squares, 1e-300) * problem.n_distinct / problem.n_effective
     values, vectors = np.linalg.eigh(root.T @ (matrix + matrix.T) @ root / 2 * count / (count + _FEW_FADING))
@@ -106,19 +107,29 @@ def gain(problem: Problem, solution: Solution, sums: BreadSums) -> Floats:
     return noise @ np.linalg.solve(root.T, (root @ amplified).T).T
 
 
-def bread(problem: Problem, solution: Solution, sums: BreadSums) -> Floats:
+def bread(problem: Problem, solution: Solution, sums: BreadSums, curvatures: Sequence[Floats]) -> Floats:
     """From the scores of the slopes (d·p) and the spatial signs (d), to whitened moves (d, 1 + p), centres first."""
     d, p = solution.slopes.shape
-    inverse = gain(problem, solution, sums) @ block_diag(*map(_inverse_curvature, solution.wide))
+    inverse = gain(problem, solution, sums, curvatures) @ block_diag(*map(_inverse, curvatures))
     moves = np.zeros((d, 1 + p, d * p + d))
-    moves[:, 1:, : d * p] = inverse.reshape(d, p, -1)
-    drag = sums.location[:, :, 1:].reshape(d, d * p) @ moves[:, 1:].reshape(d * p, -1)
+    moves[:, 1:, : d * p] = inverse.reshape(d, p, d * p)
+    drag = sums.location[:, :, 1:].reshape(d, d * p) @ moves[:, 1:].reshape(d * p, d * p + d)
     moves[:, 0] = solve_positive(sums.location[:, :, 0], np.eye(d, d * p + d, d * p) - drag)
     return moves
 
 
-def _inverse_curvature(wide: SmoothedSolution) -> Floats:
-    curvature = wide.schur_complement()[1]
+def curvature_noise(problem: Problem, solution: Solution, curvatures: Sequence[Floats]) -> float:
+    """The relative variance of an entry of the slopes' curvature, which rests on the rows in the band alone."""
+    d, noise = len(solution.slopes), 0.0
+    for term, wide, curvature in zip(problem.terms, solution.wide, curvatures, strict=True):
+        if size := len(curvature):
+            mean = np.trace(wide.hessian[:size, :size]) / size
+            variance = max(wide.squares * problem.n_effective - term.dim * mean**2, 0.0) / problem.n_distinct
+            noise += variance / (d * np.trace(curvature) / size) ** 2
+    return float(noise)
+
+
+def _inverse(curvature: Floats) -> Floats:
     inverse = solve_positive(curvature, np.eye(len(curvature)))
     return (inverse + inverse.T) / 2
 

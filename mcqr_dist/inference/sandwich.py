@@ -1,87 +1,214 @@
 """The sandwich covariance of the intercepts and slopes."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.inference.bread import BreadQuery, bread
-from mcqr_dist.inference.dependence import row_inflation
-from mcqr_dist.inference.scores import Largest, ScoreQuery
+from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.inference.bread import BreadQuery, BreadSums, bread, curvature_noise
+from mcqr_dist.inference.dependence import Design, Grouping, squares_by, unit_width
+from mcqr_dist.inference.jackknife import Correction, correction
+from mcqr_dist.inference.scores import Largest, PlainScorer, RowQuery, Scorer, TransportScorer
+from mcqr_dist.inference.wald import CovarianceNoise
+from mcqr_dist.model.design import design_gram
+from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.solvers.solve import Solution
 
+_MOST_GROUPS = 0.95  # for each row; with more, nine groups in ten or so are single rows
+# A page of groups holds this share of the data's values, within these bounds.
+_PAGE_SHARE, _PAGE_CELLS = 1 / 12, (2**22, 2**26)
+
 
 class Sandwich(NamedTuple):
+    """An error that a single unit decides is NaN, as are its correlations."""
+
     std_error: Floats  # (d, 1 + p): each response's intercept, then its slopes
     correlation: Floats  # of those, row by row; unlike a covariance it cannot overflow
-    degrees_of_freedom: float
-    shape_noise: float  # what a test of many restrictions adds to the reciprocal of those
-    n_groups: int | None
-    serial_correlation: float  # of neighbouring rows' scores, if it is beyond doubt
+    noise: CovarianceNoise
+    degrees_of_freedom: float  # the most that an error can have
+    withheld: np.ndarray  # (1 + p,)
+    group_counts: list[int]  # one for each way of grouping
+    serial_correlation: float  # of neighbouring independent rows' scores, if it is beyond doubt
     leverage: Largest
-    inflation: float  # what a typical unit's score was multiplied by, for the fit's lean towards it
+    excess: float  # the largest share by which the jackknife overstated a variance
+
+    @property
+    def n_groups(self) -> int | None:
+        return self.group_counts[0] if self.group_counts else None
 
 
-def infer(problem: Problem, solution: Solution) -> Sandwich:
-    d, p = solution.slopes.shape
-    pulls, curvatures = zip(*(smooth.schur_complement() for smooth in solution.wide), strict=True)
-    sums = problem.rows.total(ScoreQuery(BreadQuery.of(problem, solution), list(pulls), problem.options["serial"]))
-    meat, blind, count, leverage = sums.squares if sums.units is None else sums.units.squares()  # type: ignore[misc]
-    meat[: d * p, : d * p] += np.kron(np.eye(d), blind)
+class _Meats(NamedTuple):
+    """A meat and its correction for each grouping: one, or A, B and their cells."""
 
-    moves = bread(problem, solution, sums.bread)
-    moves[:, 1:] = problem.basis.whitener.T @ moves[:, 1:]
-    moves[:, 0] -= problem.basis.mean @ moves[:, 1:]
-    influence = np.tensordot(problem.pilot.colour(), moves, 1).reshape(d * (1 + p), -1)
+    meats: list[Floats]
+    corrections: list[Correction]
+    group_counts: list[int]
+    bread: BreadSums | None
+    serial_correlation: float
+    leverage: Largest
+
+
+def infer(problem: Problem, solution: Solution, *, absorbed: bool = False, jackknife: bool = True) -> Sandwich:
+    """`absorbed` says that effects which cross the groups were taken out of z.
+
+    Without `jackknife` the scores are squared as they are, which is how refits scatter.
+    """
+    projections, curvatures = zip(*(wide.schur_complement() for wide in solution.wide), strict=True)
+    scorer = TransportScorer(BreadQuery.of(problem, solution), list(projections))
+    found = _meats(problem, scorer, absorbed, jackknife)
+    assert found.bread is not None
+    errors = _sandwich(problem, found, bread(problem, solution, found.bread, curvatures), jackknife)
+    # In an exact fit, what is left is floating-point error, which does not average out.
+    rounding = np.outer(problem.standardisation.resolution.spread, np.hypot.reduce(_terms(problem), axis=1)) * 1e-13
+    return errors._replace(
+        std_error=np.hypot(errors.std_error, rounding),
+        noise=errors.noise._replace(curvature=curvature_noise(problem, solution, curvatures)),
+    )
+
+
+def m_estimate_errors(problem: Problem, score: Callable[[Residuals], Floats], hessian: Floats) -> Floats:
+    """The standard errors (d, 1 + p) of the root of Σ w·score ⊗ (1, z), whose derivative is `hessian`."""
+    found, n_terms = _meats(problem, PlainScorer(score), False, True), 1 + len(problem.basis.mean)
+    inverse = np.linalg.inv(hessian).reshape(len(hessian), -1, n_terms)
+    moves = np.hstack([inverse[:, :, 1:].reshape(len(hessian), -1), inverse[:, :, 0]])
+    return _sandwich(problem, found, moves.reshape(-1, n_terms, len(hessian)), True).std_error
+
+
+def _terms(problem: Problem) -> Floats:
+    """Each line takes a whitened move (centre, slopes) to the intercept or to one covariate's slope."""
+    terms = np.eye(1 + len(problem.basis.mean))
+    terms[0, 1:], terms[1:, 1:] = -problem.basis.whitener @ problem.basis.mean, problem.basis.whitener.T
+    return terms
+
+
+class _Survey(NamedTuple):
+    bread: BreadSums | None
+    leverage: Largest
+    products: Floats  # Σ w·(1, z)·(1, z)ᵀ
+    pieces: list[int]  # for each grouping, the groups of all partitions together
+
+
+@dataclass(frozen=True)
+class _SurveyQuery:
+    scorer: Scorer
+    groupings: list[Grouping]
+
+    def __call__(self, rows: Residuals) -> _Survey:
+        parts = ((self.scorer.bread(slab), design_gram(slab.z, slab.weights)) for slab in self.scorer.slabs(rows))
+        sums, products = add_all(*parts)
+        pieces = [0 if way.serial else len(np.unique(way.keys(rows))) for way in self.groupings]
+        return _Survey(sums, Largest.of(rows.leverage, rows), products, pieces)
+
+
+def groupings(problem: Problem) -> list[Grouping]:
+    """None for independent rows. Two-way groups have three: each way, and their cells."""
+    if problem.options["serial"] is not None:
+        return [Grouping(serial=problem.options["serial"])]
+    if problem.sample.crossed is not None:
+        return [Grouping((0,)), Grouping((1,)), Grouping((0, 1))]
+    return [] if problem.sample.groups is None else [Grouping((0,))]
+
+
+def _meats(problem: Problem, scorer: Scorer, absorbed: bool, jackknife: bool) -> _Meats:
+    terms, ways, n = _terms(problem), groupings(problem), problem.moments.n_rows
+    terms /= np.hypot.reduce(terms, axis=1, keepdims=True)
+    if not ways:
+        (meat, light, heavy), sums, neighbours, leverage = problem.rows.total(RowQuery(scorer, terms, jackknife))
+        return _Meats([meat], [correction(light, heavy, len(terms))], [], sums, _serial(neighbours), leverage)
+    survey, d = problem.rows.total(_SurveyQuery(scorer, ways)), len(problem.pilot.centre)
+    design = Design.of(survey.products, terms, absorbed)
+    cells = int(np.clip(_PAGE_SHARE * n * (d + len(terms)), *_PAGE_CELLS))
+    found = _Meats([], [], [], survey.bread, 0.0, survey.leverage)
+    for way, pieces in zip(ways, survey.pieces, strict=True):
+        pages = 1 + pieces * unit_width(d, len(terms) - 1) // cells
+        (meat, light, heavy), count = squares_by(way, problem.rows, scorer, design, pages, cells, jackknife)
+        if len(way.ways) == 1:
+            _require_groups(count, n)
+            found.group_counts.append(count)
+        found.meats.append(meat)
+        found.corrections.append(correction(light, heavy, len(terms), way.copies))
+    return found
+
+
+def _require_groups(count: int, n_rows: int) -> None:
+    if count < 2:
+        raise InputError("All rows are in one group, and standard errors need at least two groups.")
+    if count > _MOST_GROUPS * n_rows:
+        raise InputError(
+            f"The {n_rows:,} rows fall into {count:,} groups, so nearly every group is one row, and the errors would "
+            "allow for no dependence. A,B groups by the combination of two columns: for rows that are dependent when "
+            "they share either, write --groups A+B, as in firm+year. For independent rows, leave out --groups."
+        )
+
+
+def _sandwich(problem: Problem, found: _Meats, moves: Floats, jackknife: bool) -> Sandwich:
+    """`moves` (d, 1 + p, d·p + d) takes a sum of scores to the whitened centres and slopes."""
+    d, n_terms, size = moves.shape
+    influence = np.tensordot(problem.pilot.colour(), _terms(problem) @ moves, 1).reshape(size, size)
     units = np.abs(influence).max(axis=1)
     influence /= units[:, None]
-    covariance = influence @ meat @ influence.T
-    spread = np.sqrt(np.diag(covariance))
+    withheld = np.isnan(np.sum([part.scale for part in found.corrections], axis=0))
+    covariances = []
+    for meat, part in zip(found.meats, found.corrections, strict=True):
+        scaled = influence * np.tile(np.where(withheld, 0, part.scale if jackknife else 1), d)[:, None]
+        covariances.append(scaled @ meat @ scaled.T)
+    degrees = np.array([np.tile(part.degrees, d) for part in found.corrections])
+    if len(covariances) == 1:
+        covariance, own = covariances[0], degrees[0]
+    elif jackknife:
+        covariance, own = _two_way(covariances, degrees)
+    else:
+        covariance, own = (covariances[0] + covariances[1]) / 2, degrees[0]
+    spread = np.where(np.tile(withheld, d), np.nan, np.sqrt(np.maximum(np.diag(covariance), 1e-300)))
 
-    freedom, n_groups = max(problem.n_effective - p - 1, 1.0), None
-    shape_noise = _shape_noise(problem, solution, curvatures, freedom)
+    most = max(problem.n_effective - n_terms, 1.0)
     if problem.options["serial"] is not None:
-        freedom = min(freedom, 1.5 * problem.moments.n_rows / problem.options["serial"])
-    elif sums.units is not None:
-        if (n_groups := int(count)) < 2:
-            raise InputError("All rows are in one group, and standard errors need at least two groups.")
-        freedom = min(freedom, n_groups - 1)
-    correlation = (covariance + covariance.T) / 2 / np.outer(spread, spread)
-    serial = _serial_correlation(sums.neighbours)
-    # In an exact fit, what is left is floating-point error, which does not average out.
-    reach = np.linalg.norm(
-        np.column_stack([problem.basis.whitener @ problem.basis.mean, problem.basis.whitener]), axis=0
-    )
-    rounding = np.outer(problem.standardisation.resolution.spread, reach + np.eye(1, 1 + p)[0]) * 1e-13
+        most = min(most, 1.5 * problem.moments.n_rows / problem.options["serial"])
+    most = min(most, max(found.group_counts, default=np.inf) - 1)
+    overlaps = [part.overlap for part in found.corrections[:2] if part.overlap is not None]
+    overlap = np.maximum.reduce(overlaps) if overlaps else np.array(1 / most)
     return Sandwich(
-        np.hypot((spread * units).reshape(d, 1 + p), rounding),
-        correlation,
-        freedom,
-        shape_noise,
-        n_groups,
-        serial,
-        sums.leverage,
-        float(row_inflation(np.array(leverage / count))),
+        (spread * units).reshape(d, n_terms),
+        (covariance + covariance.T) / 2 / np.outer(spread, spread),
+        CovarianceNoise(np.minimum(own, most).reshape(d, n_terms), overlap, 0.0),
+        float(most),
+        withheld,
+        found.group_counts,
+        found.serial_correlation,
+        found.leverage,
+        max(part.excess for part in found.corrections),
     )
 
 
-def _shape_noise(problem: Problem, solution: Solution, curvatures: tuple[Floats, ...], row_freedom: float) -> float:
-    """How much noisier the covariance's entries are than those of a sample covariance of Gaussian scores.
+def _two_way(covariances: list[Floats], degrees: Floats) -> tuple[Floats, Floats]:
+    """Add both ways and subtract their cells (Cameron, Gelbach and Miller), with Satterthwaite's degrees of freedom.
 
-    Scores are products, with heavier tails. And the curvature, which enters twice, rests on the rows in the band alone.
+    The difference need not be positive. So no variance falls below that of either way (MacKinnon, Nielsen and Webb),
+    and the correlations are those of the matrix that does so in no direction.
     """
-    d, noise = len(solution.slopes), 0.0
-    for term, smooth, curvature in zip(problem.terms, solution.wide, curvatures, strict=True):
-        size = len(curvature)
-        mean = np.trace(smooth.hessian[:size, :size]) / size
-        variance = max(smooth.squares * problem.n_effective - term.dim * mean**2, 0.0) / problem.n_distinct
-        noise += variance / (d * np.trace(curvature) / size) ** 2
-    return float(0.5 / row_freedom + 4 * noise)
+    first, second, cells = covariances
+    units = np.sqrt(np.maximum(np.diag(first + second), 1e-300))
+    values, vectors = np.linalg.eigh((first + second) / units / units[:, None])
+    kept = values > 1e-13 * max(values[-1], 1)
+    root, inverse = (vectors[:, kept] * values[kept] ** power * units[:, None] ** (2 * power) for power in (0.5, -0.5))
+    # In these axes the two ways add up to the identity, and `smaller` is the lesser of them.
+    shares, axes = np.linalg.eigh(inverse.T @ first @ inverse)
+    smaller = (axes * np.minimum(shares, 1 - shares)) @ axes.T
+    gains, turns = np.linalg.eigh(smaller - inverse.T @ cells @ inverse)
+    covariance = root @ (np.eye(len(shares)) - smaller + (turns * np.maximum(gains, 0)) @ turns.T) @ root.T
+    ways = np.array([np.diag(first), np.diag(second)]) / units**2
+    variances = np.maximum(ways.sum(axis=0) - np.diag(cells) / units**2, ways.max(axis=0))
+    scales = units * np.sqrt(variances / np.maximum(np.diag(covariance), 1e-300))
+    own = variances**2 / np.maximum(np.sum(ways**2 / degrees[:2], axis=0), 1e-300)
+    return covariance * scales * scales[:, None], np.maximum(own, degrees[:2].min(axis=0))
 
 
-def _serial_correlation(neighbours: Floats) -> float:
+def _serial(neighbours: Floats) -> float:
     products, squared_products, squares = neighbours
     clear = products > 4.5 * np.sqrt(squared_products)
     return float(np.max(products[clear] / squares[clear], initial=0.0))

@@ -1,5 +1,7 @@
 """Wald tests of linear hypotheses."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.special import fdtrc
 
@@ -7,38 +9,56 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 
 
+class CovarianceNoise(NamedTuple):
+    """How uncertain the estimates' covariance itself is."""
+
+    degrees: Floats  # (d, 1 + p): the degrees of freedom of each variance
+    overlap: Floats  # (1 + p, 1 + p), or one number for all: the variance of two terms' estimated correlation
+    curvature: float  # the relative variance of an entry of the bread's curvature
+    shape: float = 0.0  # what format 1 added to `overlap` in place of these
+
+    def joint_degrees(self, shares: Floats, rank: int) -> float:
+        """Those of the Wishart matrix with the same total variance (Pustejovsky and Tipton).
+
+        `shares` (d, 1 + p) is how much of the tested directions each estimate makes up, and adds up to `rank`.
+        """
+        by_term, own = shares.sum(axis=0), np.sum(shares / self.degrees, axis=0)
+        pairs = np.outer(by_term, by_term) * self.overlap
+        np.fill_diagonal(pairs, by_term * own)
+        if rank == 1:
+            return float(1 / own.sum())
+        return float(1 / ((pairs.sum() + own.sum()) / (rank * (rank + 1)) + (1 - 1 / rank) * self.shape))
+
+
 def wald(
-    matrix: Floats,
-    values: Floats,
-    estimates: Floats,
-    std_error: Floats,
-    correlation: Floats,
-    freedom: float,
-    noise: float,
+    matrix: Floats, values: Floats, estimates: Floats, std_error: Floats, correlation: Floats, noise: CovarianceNoise
 ) -> tuple[float, int, float, float]:
     """Test matrix·estimates = values. Returns F, its two degrees of freedom and the p-value.
 
-    The covariance is itself estimated, with `freedom` degrees of freedom, so the reference is Hotelling's.
-    Its shape is noisier still, by `noise`, and that counts for more the more restrictions there are.
-    One restriction stays the t test, as in the intervals.
+    The covariance is itself estimated, so the reference is Hotelling's. One restriction on one estimate is the t test
+    of its interval. Estimates that the matrix does not use may have no error.
     """
-    scaled = matrix * std_error
-    sizes = np.abs(scaled).max(axis=1)
+    used = np.flatnonzero(matrix.any(axis=0))
+    scaled = matrix[:, used] * std_error[used]
+    sizes = np.abs(scaled).max(axis=1, initial=0.0)
     if not sizes.all():
         raise InputError("An equation of the hypothesis says nothing about the coefficients.")
-    gaps = (matrix @ estimates - values) / sizes
+    gaps = (matrix[:, used] @ estimates[used] - values) / sizes
     left, singular, right = np.linalg.svd(scaled / sizes[:, None], full_matrices=False)
     rank = int(np.sum(singular > 1e-10 * singular[0]))  # an equation that follows from the others does not count
     left, singular, right = left[:, :rank], singular[:rank], right[:rank]
     if not np.allclose(left @ (left.T @ gaps), gaps, atol=1e-6 * (1 + np.abs(gaps).max())):
         raise InputError("The equations of the hypothesis contradict each other.")
-    freedom /= 1 + (1 - 1 / rank) * freedom * noise
-    covariance = right @ correlation @ right.T
-    if rank > freedom or np.linalg.eigvalsh(covariance)[0] < 1e-13:
+    shares = np.zeros(noise.degrees.shape)
+    shares.flat[used] = np.sum(right**2, axis=0)
+    degrees = noise.joint_degrees(shares, rank)
+    covariance = right @ correlation[np.ix_(used, used)] @ right.T
+    if degrees - rank + 1 < 0.5 or np.linalg.eigvalsh(covariance)[0] < 1e-13:
         raise InputError(
             f"{rank} restrictions cannot be tested together: their covariance is singular, or rests on too few "
-            f"rows, groups or replicates ({freedom:.0f} degrees of freedom)."
+            f"rows, groups or replicates ({degrees:.0f} degrees of freedom)."
         )
     gaps = left.T @ gaps / singular
-    statistic = float(gaps @ np.linalg.solve(covariance, gaps)) * (freedom - rank + 1) / (freedom * rank)
-    return statistic, rank, freedom - rank + 1, float(fdtrc(rank, freedom - rank + 1, statistic))
+    statistic = float(gaps @ np.linalg.solve(covariance, gaps)) * (degrees - rank + 1) / (degrees * rank)
+    statistic /= 1 + (rank - 1) * noise.curvature
+    return statistic, rank, degrees - rank + 1, float(fdtrc(rank, degrees - rank + 1, statistic))

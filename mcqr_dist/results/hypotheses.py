@@ -8,7 +8,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.inference.wald import wald
+from mcqr_dist.inference.wald import CovarianceNoise, wald
 from mcqr_dist.results.record import Record
 from mcqr_dist.results.tables import INTERCEPT
 from mcqr_dist.text import printable
@@ -32,7 +32,8 @@ class WaldTest:
 
     def __str__(self) -> str:
         p = "< 1e-300" if self.p_value < 1e-300 else f"= {self.p_value:.3g}"
-        lines = [f"{self.hypothesis}: F({self.df}, {self.df_denominator:.0f}) = {self.statistic:.4g}, p {p}"]
+        degrees = f"{self.df_denominator:.0f}" if self.df_denominator >= 10 else f"{self.df_denominator:.2g}"
+        lines = [f"{self.hypothesis}: F({self.df}, {degrees}) = {self.statistic:.4g}, p {p}"]
         lines += ["Tested jointly:" if len(self.equations) > 1 else "Tested:"]
         lines += [f"  {equation}" for equation in self.equations[:_SHOWN_EQUATIONS]]
         if (more := len(self.equations) - _SHOWN_EQUATIONS) > 0:
@@ -41,16 +42,25 @@ class WaldTest:
 
 
 def test_hypothesis(fit: Record, hypothesis: str) -> WaldTest:
+    fit = fit.narrowed()
     matrix, values = _restrictions(fit, hypothesis)
-    used = np.flatnonzero(matrix.any(axis=0))
     names = np.array([f"{response}[{term}]" for response in fit.responses for term in (INTERCEPT, *fit.covariates)])
-    matrix, names, correlation = matrix[:, used], names[used], fit.correlation[np.ix_(used, used)]
-    estimates, errors = fit.estimates.ravel()[used], fit.all_std_errors.ravel()[used]
-    freedom, noise = fit.degrees_of_freedom, fit.errors["shape_noise"]
-    if len(unknown := names[np.isnan(estimates + errors + correlation.sum(axis=0) + freedom + noise)]):
-        raise InputError(f"{unknown[0]} cannot be tested, because the fit does not say how uncertain it is.")
+    estimates, errors, noise = fit.estimates.ravel(), fit.all_std_errors.ravel(), _noise(fit)
+    used = np.flatnonzero(matrix.any(axis=0))
+    own = np.isnan(estimates + errors + noise.degrees.ravel() + noise.shape)[used]
+    if len(unknown := used[own if own.any() else np.isnan(fit.correlation[np.ix_(used, used)]).any(axis=0)]):
+        reasons = fit.errors.get("withheld") or [None]
+        reason = reasons[unknown[0] % len(reasons)] or "the fit does not say how uncertain it is"
+        raise InputError(f"{names[unknown[0]]} cannot be tested, because {reason}.")
     equations = [_equation(row, names, value) for row, value in zip(matrix, values, strict=True)]
-    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, correlation, freedom, noise), equations)
+    return WaldTest(hypothesis, *wald(matrix, values, estimates, errors, fit.correlation, noise), equations)
+
+
+def _noise(fit: Record) -> CovarianceNoise:
+    """A bootstrap's covariance is noisier than the sandwich's, by as much in every entry."""
+    saved, drawn = fit.errors, 0.0 if fit.replicates is None else 1 / (fit.replicates - 1)
+    overlap = np.array(saved.get("overlap", 1 / saved["degrees_of_freedom"])) + drawn
+    return CovarianceNoise(fit.all_degrees_of_freedom, overlap, saved.get("curvature_noise", 0.0), saved["shape_noise"])
 
 
 def _equation(weights: Floats, names: np.ndarray, value: float) -> str:

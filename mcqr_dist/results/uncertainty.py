@@ -34,9 +34,9 @@ def all_draws(fit: Record) -> Floats:
 def with_intervals(fit: F, level: float | None, kind: str | None) -> F:
     level, kind = fit.level if level is None else level, kind or fit.errors["interval"]
     require_level(level)
-    estimates, errors, freedom = fit.estimates, fit.all_std_errors, fit.degrees_of_freedom
+    estimates, errors, degrees = fit.estimates, fit.all_std_errors, fit.all_degrees_of_freedom
     if kind == "normal":
-        ends = normal_interval(estimates, errors, freedom, level)
+        ends = normal_interval(estimates, errors, degrees, level)
     elif kind == "simultaneous":
         from mcqr_dist.inference.bootstrap import multiplier_draws
 
@@ -44,14 +44,15 @@ def with_intervals(fit: F, level: float | None, kind: str | None) -> F:
             draws = np.array([*multiplier_draws(estimates, errors, fit.correlation, 0, range(_SIMULATED)).values()])
         else:
             draws = all_draws(fit)
-        ends = simultaneous_interval(estimates, errors, draws, freedom, level)
+        ends = simultaneous_interval(estimates, errors, draws, degrees, level)
     elif kind != "percentile":
         raise InputError(f"The kind of interval must be one of {', '.join(INTERVALS)}, not {kind!r}.")
     elif fit.draws is None or (len(fit.draws) + 1) * (1 - level) < 2 - 1e-9:
         needed = int(np.ceil(2 / (1 - level) - 1 - 1e-9))
         raise InputError(f"Percentile intervals at level {level:g} need a bootstrap of {needed:,} replicates or more.")
     else:
-        ends = percentile_interval(all_draws(fit), fit.errors["degrees_of_freedom"], level)
+        degrees = replace(fit, replicates=None).all_degrees_of_freedom  # quantiles allow for their own noise
+        ends = percentile_interval(estimates, all_draws(fit), degrees, level)
     return replace(fit, level=float(level), errors=fit.errors | {"interval": kind}, **uncertainty_fields(errors, *ends))
 
 
@@ -62,6 +63,7 @@ def with_draws(fit: F, kind: str, seed: int, draws: dict[int, Floats | None], in
     if len(numbers) < 2:
         raise InputError(f"{len(failed):,} of {len(draws):,} {_FAILED_NOTE}, which leaves too few. Raise --max-passes.")
     stacked = np.array([draws[number] for number in numbers])
+    stacked[:, np.isnan(fit.all_std_errors)] = np.nan
     errors, correlation = spread_of(stacked)
     notes = [note for note in fit.notes if _FAILED_NOTE not in note]
     notes += [f"{len(failed):,} of {len(draws):,} {_FAILED_NOTE} and were left out."] if failed else []
