@@ -1,6 +1,6 @@
 """Bootstrap draws. Each is a function of the seed and its replicate's number, and of nothing else."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -16,6 +16,7 @@ from mcqr_dist.inference.sandwich import infer
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import Location, Problem
+from mcqr_dist.model.terms import Term
 from mcqr_dist.randomness import mix, uniform
 from mcqr_dist.solvers.continuation import continuation
 from mcqr_dist.solvers.intercept import find_centre
@@ -111,16 +112,20 @@ class _Refit:
     locations: list[Location]
     weights: Weights
     tol: float
+    relearn: Callable[[], Search[list[Term]]] | None
 
     def solve(self, numbers: Sequence[int], rows: Residuals | Partitions[Residuals]) -> dict[int, _Move | None]:
         searches = [reweighted(self._replicate(), replace(self.weights, replicate=number)) for number in numbers]
         return dict(zip(numbers, Passes(rows).run(searches), strict=True))
 
     def _replicate(self) -> Search[_Move | None]:
+        rules = self.rules
+        if self.relearn is not None:
+            rules = [replace(rule, term=term) for rule, term in zip(rules, (yield from self.relearn()), strict=True)]
         ends = yield from together(
             [
                 continuation(rule, start, start.smoothing, other_rows=True)
-                for rule, start in zip(self.rules, self.starts, strict=True)
+                for rule, start in zip(rules, self.starts, strict=True)
             ]
         )
         move = np.vstack(
@@ -159,6 +164,7 @@ def refit_draws(
         problem.locations,
         Weights(seed, problem.options["serial"], gentle),
         tol,
+        problem.relearn,
     )
     size = int(np.clip(_BATCH_BYTES // (4 * sum(smooth.hessian.nbytes for smooth in solution.wide)), 1, _BATCH))
     jobs = [partial(refit.solve, numbers[start : start + size]) for start in range(0, len(numbers), size)]
