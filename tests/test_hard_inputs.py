@@ -22,7 +22,9 @@ def parts(request):
 def converged(x, y, **options):
     fit = mcqr_dist.fit((x, y), **options)
     assert fit.converged
-    assert (fit.ci_upper > fit.ci_lower).all()
+    given = [reason is None for reason in fit.errors["withheld"][1:]]
+    assert (fit.ci_upper > fit.ci_lower)[:, given].all()
+    assert all(given) or len(x) == len(given) + 2  # with one row to spare, a single row may decide
     return fit
 
 
