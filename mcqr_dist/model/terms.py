@@ -84,7 +84,7 @@ def _named_reference(options: ModelOptions, dim: int, joint: bool, step: float) 
     # More points than these no longer lower the error (benchmarks/paper.py and benchmarks/responses.py).
     size = {1: 64, 2: 128 if joint else 64}.get(dim, 256)
     if step > (LINEAR_STEP if dim == 1 else COARSE_STEP) and dim <= MAX_JOINT:  # then most points share every row
-        size //= 2 * min(dim, 2)
+        size //= 4
     size = options["reference_size"] or size
     if size < 2 * dim:
         raise InputError(f"A reference for {dim} responses needs at least {2 * dim} points, not {size}.")
