@@ -1,5 +1,6 @@
 """An encoded table as a source: held in memory if it is small, and written to a store if it is not."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -21,8 +22,10 @@ from mcqr_dist.files import plain
 from mcqr_dist.options import fit_options
 
 MEMORY_BYTES = 400_000_000
+_LABEL_BYTES = 2**24  # in one chunk
 
-_ARRAYS = {"x": "X", "y": "Y", "index": "rows", "weights": "weights", "groups": "groups", "crossed": "crossed"}
+_OPTIONAL = ("weights", "groups", "crossed", "levels")
+_ARRAYS = {"x": "X", "y": "Y", "index": "rows"} | {name: name for name in _OPTIONAL}
 
 
 def table_source(encoded: Encoded, cleanup: ExitStack) -> Source:
@@ -34,14 +37,16 @@ def table_source(encoded: Encoded, cleanup: ExitStack) -> Source:
     counted, n = _Counted(held), sum(len(rows.index) for rows in held)
     p, d = len(encoded.covariates), len(encoded.responses)
     runs = recut(counted, row_ranges(n, p + d)[0][1])
-    parts = [
-        Rows(run["X"], run["Y"], run["rows"], run.get("weights"), run.get("groups"), crossed=run.get("crossed"))
-        for run in runs
-    ]
     empty = Rows(np.empty((0, p)), np.empty((0, d)), np.arange(0))
+    parts = [*map(_as_rows, runs)]
     pieces = [Piece(partial(replace, part)) for part in parts or [empty]]
     source = Source(encoded.name, pieces, encoded.covariates, encoded.responses, n, in_memory=True)
     return replace(source, origin=counted.origin(encoded), classes=encoded.classes)
+
+
+def _as_rows(run: NamedArrays) -> Rows:
+    weights, groups, crossed, levels = map(run.get, _OPTIONAL)
+    return Rows(run["X"], run["Y"], run["rows"], weights, groups, crossed=crossed, levels=levels)
 
 
 def _spilled(encoded: Encoded, stream: Iterable[Rows], cleanup: ExitStack) -> Source:
@@ -57,7 +62,7 @@ def _spilled(encoded: Encoded, stream: Iterable[Rows], cleanup: ExitStack) -> So
 def write_store(path: Path, encoded: Encoded, stream: Iterable[Rows]) -> tuple[int, Origin]:
     """Write the usable rows to a new zarr group. Returns their number and what the store remembers of the table."""
     from mcqr_dist.data.stores import STORE_KEY, STORE_VERSION
-    from mcqr_dist.data.writing import GrowingGroup, chunk_rows, holding_interrupts
+    from mcqr_dist.data.writing import GrowingGroup, chunk_rows, create_array, holding_interrupts
 
     details: dict[str, dict[str, Any]] = {
         "X": {"columns": encoded.covariates, "compress": any(variable.levels for variable in encoded.variables)},
@@ -65,14 +70,19 @@ def write_store(path: Path, encoded: Encoded, stream: Iterable[Rows]) -> tuple[i
         "rows": {"compress": True},
         "groups": {"compress": True},
         "crossed": {"compress": True},
+        "levels": {"compress": True},
     }
     store = GrowingGroup(path, chunk_rows(2**40, len(encoded.covariates) + len(encoded.responses)), details)
     n = store.write(counted := _Counted(stream))
     origin = counted.origin(encoded)
     with holding_interrupts():
         # Format 1 holds everything else, and more releases can read it.
-        version = STORE_VERSION if origin.two_way else 1
-        store.group.attrs[STORE_KEY] = {"format_version": version, **plain(origin.to_dict())}
+        saved = {"format_version": STORE_VERSION if origin.two_way or origin.factors else 1, **plain(origin.to_dict())}
+        if origin.factors:
+            text = np.frombuffer(json.dumps([factor.labels for factor in origin.factors]).encode(), np.uint8)
+            create_array(store.group, "labels", text.shape, min(len(text), _LABEL_BYTES), text.dtype, True)[:] = text
+            saved["factors"] = [factor.name for factor in origin.factors]
+        store.group.attrs[STORE_KEY] = saved
     return n, origin
 
 
@@ -91,4 +101,5 @@ class _Counted:
     def origin(self, encoded: Encoded) -> Origin:
         weights, groups = (",".join(columns) or None for columns in (encoded.weights, encoded.groups))
         encoding, two_way = encoded.encoding.to_dict(), len(encoded.groupings) > 1
-        return Origin(weights, groups, encoding, self.n_dropped, self.reasons, encoded.notes, two_way)
+        factors = [term.factor() for term in encoded.absorbed]
+        return Origin(weights, groups, encoding, self.n_dropped, self.reasons, encoded.notes, two_way, factors)

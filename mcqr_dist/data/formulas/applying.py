@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.data.formulas import learning
 from mcqr_dist.data.formulas.encoding import Encoding, Variable
+from mcqr_dist.data.formulas.levels import AbsorbedTerm
 from mcqr_dist.data.formulas.syntax import Name, Syntax, parse_formula
 from mcqr_dist.data.rows import (
     GROUPINGS,
@@ -57,11 +58,15 @@ class Encoded:
         syntax = parse_formula(formula, [column for column in table.columns if column not in extras])
         if syntax.factors:
             raise InputError("A formula cannot use |. Add C(g) for each group's own level, and use --groups g.")
+        if syntax.factors and policy.labels:
+            raise InputError("The classifier cannot absorb effects. Leave out the |, and write each factor as C(g).")
+        self.absorbed = [*map(AbsorbedTerm, syntax.factors)]
         named = _variables(table, syntax, policy)
         self.variables = list(named.values())
         factors = [variable for variable in self.variables if variable.expression.is_factor]
         uses: list[Use] = [use for variable in self.variables for use in variable.expression.root.uses()]
         uses += [(column, "numbers") for column in weights] + [(column, "labels") for column in groups]
+        uses += [use for term in self.absorbed for use in term.uses()]
         again = bool(factors) or any(variable.expression.root.learners() for variable in self.variables)
         self.batches = Replay(table, list(dict.fromkeys(uses)), again, cleanup, listener)
         if not learn:
@@ -94,6 +99,8 @@ class Encoded:
             for name, columns in zip(GROUPINGS, self.groupings, strict=False):
                 groups = [batch.values[column, "labels"] for column in columns]
                 run[name] = hash_labels(*((labels.codes, labels.names) for labels in groups))
+            if self.absorbed:
+                run["levels"] = np.column_stack([term.numbers(batch) for term in self.absorbed])
             rows = make_rows(run if usable.all() else {key: run[key][usable] for key in run}, names, self.policy)
             yield replace(rows, n_dropped=batch.size - len(rows.index), reasons=reasons + rows.reasons)
 
@@ -131,7 +138,7 @@ class Encoded:
                 faults[column, "missing"], faults[column, "infinite"] = np.isnan(values), np.isinf(values)
         for column in self.weights:
             faults[column, "zero"] = batch.values[column, "numbers"] == 0
-        for variable in self.variables:
+        for variable in chain(self.variables, *(term.variables for term in self.absorbed)):
             if variable.kind == "expression":
                 faults |= _undefined(variable, batch, faults)
         usable = ~np.any([np.zeros(batch.size, bool), *faults.values()], axis=0)

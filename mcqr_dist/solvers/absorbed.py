@@ -1,0 +1,224 @@
+"""Minimising the smoothed semi-dual of one term over absorbed effects too.
+
+The residuals of semidual.py become r_i = y_i - b·z_i - (the effects of row i's levels), under one band for all rows.
+A pass minimises over each local level's effects, and returns the derivatives with those profiled out, so the slopes and
+prices take exact Newton steps. The shared effects step along the regression of the matched points on the factors,
+corrected by their last few steps (L-BFGS; Nocedal and Wright, Numerical Optimization).
+"""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.execution.journal import journalled
+from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.execution.passes import Search, ask, slab_rows
+from mcqr_dist.model.panel import starts_of, whole_levels
+from mcqr_dist.model.pilot import Residuals
+from mcqr_dist.model.smoothing import Smoothing
+from mcqr_dist.model.sweeping import LevelWeights, shared_effects
+from mcqr_dist.solvers.newton import Evaluation, minimise, solve_positive
+from mcqr_dist.solvers.semidual import (
+    Effects,
+    PriceQuery,
+    PriceSums,
+    SmoothedSolution,
+    damping_metric,
+    ending,
+    evaluation_of,
+    is_solved,
+)
+from mcqr_dist.solvers.stopping import StoppingRule
+from mcqr_dist.transport.curvature import Curvature
+from mcqr_dist.transport.levels import RowParts, crossed, row_parts, solve_each
+from mcqr_dist.transport.shared import assign
+
+RIDGE = 0.01  # times a typical row's curvature: stands in for that of a level whose rows are all far out
+
+# These set the time that a fit takes (benchmarks/panels.py), and move it by less than its tolerance.
+_LOCAL_TOL = 1.0  # times `tol`: a local level's pull over its noise, before the Newton step that ends each pass
+_SHARED_TOL = 5.0  # times `tol`: how close the shared effects get, in their own standard errors
+_FIRST_DAMPING, _RELAXING, _TIGHTENING = 0.02, 4, 10
+_MAX_LOCAL_STEPS = 60
+_REGRESSION_TOL = 1e-3
+_ROUNDING = 1e-22  # a factor that the local one determines has pulls of no more than this, squared
+_REMEMBERED = 8
+
+
+@journalled
+class EffectSums(NamedTuple):
+    prices: PriceSums
+    local: Floats  # (local levels, k): the minimising effects; each level has one partition, so they add
+    pulls: Floats  # (shared levels, k): weighted sums of the matched points
+    hessian: Floats  # (k, k): of the rows' residuals
+
+
+@dataclass(frozen=True)
+class EffectQuery:
+    """Minimise over the local effects from these, until each level's pull is within `tol` of its noise."""
+
+    prices: PriceQuery
+    effects: Effects
+    tol: float
+
+    @property
+    def curvature(self) -> float:
+        """About that of a typical row."""
+        return min(1.0, self.prices.term.size / self.prices.smoothing.floor)
+
+    def __call__(self, rows: Residuals) -> EffectSums:
+        assert rows.levels is not None
+        term, (local, pulls) = self.prices.term, map(np.zeros_like, self.effects)
+        runs = whole_levels(starts_of(rows.levels), slab_rows(8 * term.dim * (self.prices.slopes.size + term.size)))
+        prices, hessian = add_all(*(self._sums(rows[run], local, pulls) for run in runs))
+        return EffectSums(prices, local, pulls, hessian)
+
+    def parts(self, residuals: Floats, weights: Floats) -> RowParts:
+        points, prices, band = self.prices.term.points, self.prices.prices, self.prices.smoothing.floor
+        coupling = assign(residuals, np.full(len(weights), band), points, prices)
+        return row_parts(coupling, residuals, band, weights, points, prices)
+
+    def _sums(self, rows: Residuals, local: Floats, pulls: Floats) -> tuple[PriceSums, Floats]:
+        """Also writes the levels' effects into `local`, and adds to the shared levels' `pulls`."""
+        assert rows.levels is not None
+        query, term, starts = self.prices, self.prices.term, starts_of(rows.levels)
+        sizes, y = np.diff(starts), rows.y.copy()
+        y[term.columns] -= self.effects.of(rows.levels)
+        residuals = y[term.columns] - query.slopes @ rows.z
+        moves = (
+            self._settle(residuals, rows.weights, starts)
+            if np.isfinite(self.tol)
+            else np.zeros((len(sizes), len(residuals)))
+        )
+        spread = np.repeat(moves.T, sizes, axis=1)
+        y[term.columns] -= spread
+        coupling, tally, bands = query.couple(moved := replace(rows, y=y))
+        sums = query.sums(moved, coupling, tally, bands)
+
+        # One more Newton step for the effects is taken on paper, which also profiles them out of the Hessian.
+        parts = row_parts(coupling, residuals - spread, query.smoothing.floor, rows.weights, term.points, query.prices)
+        _, pull, hessians = parts.by_level(starts)
+        ridges = RIDGE * self.curvature * np.add.reduceat(rows.weights, starts[:-1])
+        steps = solve_each(hessians, ridges, pull[:, :, None].copy(), True)[:, :, 0]
+        cross = crossed(coupling, parts.hessian, rows.weights / bands, rows.z, term.points, starts)
+        change = steps.ravel() @ cross.reshape(steps.size, -1)
+        root = solve_each(hessians, ridges, cross, False).reshape(steps.size, -1)
+        numbers = rows.levels[0, starts[:-1]]
+        local[numbers] = self.effects.local[numbers] + moves + steps
+        if len(pulls):
+            each = np.repeat(steps, sizes, axis=0)
+            matched = parts.pull - np.einsum("iab,ib->ia", parts.hessian, each)
+            matched -= each * (RIDGE * self.curvature * rows.weights)[:, None]  # so each local level's add up to zero
+            for levels in rows.levels[1:]:
+                for a in range(term.dim):
+                    np.add.at(pulls[:, a], levels, matched[:, a])
+        return _profiled(sums, float(np.vdot(pull, steps)) / 2, change, np.dot(root.T, root)), hessians.sum(axis=0)
+
+    def _settle(self, residuals: Floats, weights: Floats, starts: Integers) -> Floats:
+        """Each level's move (levels, k), by Newton steps with a damping of its own. Settled levels drop out."""
+        sizes, totals = np.diff(starts), np.add.reduceat(weights, starts[:-1]) * self.curvature
+        limits = (self.tol * self.curvature) ** 2 * np.add.reduceat(weights**2, starts[:-1])
+        value, pull, hessians = self.parts(residuals, weights).by_level(starts)
+        moves, damping, at = np.zeros(pull.shape), np.full(len(sizes), _FIRST_DAMPING), np.arange(len(sizes))
+        for _ in range(_MAX_LOCAL_STEPS):
+            if len(at := at[np.einsum("ij,ij->i", pull, pull)[at] > limits[at]]) == 0:
+                break
+            trial = moves[at] + solve_each(hessians[at], (damping * totals)[at], pull[at, :, None], True)[:, :, 0]
+            bounds = np.r_[0, np.cumsum(sizes[at])]
+            chosen = np.arange(bounds[-1]) + np.repeat(starts[at] - bounds[:-1], sizes[at])
+            shifted = residuals.take(chosen, axis=1) - np.repeat(trial.T, sizes[at], axis=1)
+            found = self.parts(shifted, weights[chosen]).by_level(bounds)
+            better = found.value <= value[at]
+            for kept, new in zip((moves, value, pull, hessians), (trial, *found), strict=True):
+                kept[at[better]] = new[better]
+            damping[at] *= np.where(better, 1 / _RELAXING, _TIGHTENING)
+        return moves
+
+
+def _profiled(sums: PriceSums, fall: float, change: Floats, explained: Floats) -> PriceSums:
+    """The sums after a step of the effects, which lowers the value by `fall` and adds `change` to the gradient."""
+    size, parts = sums.moment.size, sums.curvature
+    return sums._replace(
+        value=sums.value - fall,
+        moment=sums.moment - change[:size].reshape(sums.moment.shape),
+        mass=sums.mass - change[size:],
+        curvature=Curvature(
+            parts.prices - explained[size:, size:],
+            parts.cross - explained[:size, size:],
+            parts.slopes - explained[:size, :size],
+            parts.squares,
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class _WithShared(Evaluation[PriceSums]):
+    """The point and the gradient end with the shared effects, and the Hessian is that of the rest."""
+
+    rounding: ClassVar[float] = 1e-5  # the local effects are not exact, and the gradient suffers less from that
+
+    effects: Effects
+    shared_step: Floats
+    shared_error: float  # the root-mean-square change that the step would make to the matched points
+
+    def step(self, damping: Floats) -> tuple[Floats, float]:
+        size = len(self.hessian)
+        step = -solve_positive(self.hessian + damping, self.gradient[:size])
+        curvature = step @ self.hessian @ step - self.gradient[size:] @ self.shared_step.ravel()
+        return np.concatenate([step, self.shared_step.ravel()]), float(curvature)
+
+
+def solve_absorbed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoothing) -> Search[SmoothedSolution]:
+    """As `solve_smoothed`, from a start that has effects, for a smoothing that is only a floor."""
+    assert start.effects is not None
+    term, (local, shared), size = rule.term, start.effects, len(start.hessian)
+    metric, gauge = damping_metric(start)
+    weights = yield from ask(LevelWeights(len(shared)))
+    history = deque[tuple[Floats, Floats]](maxlen=_REMEMBERED + 1)
+    shared_tol = rule.tol * min(1.0, _SHARED_TOL * np.sqrt(shared.size / rule.n))
+
+    def evaluate(point: Floats) -> Search[Evaluation[PriceSums]]:
+        nonlocal local
+        slopes, prices, rest = np.split(point, [size - term.size, size])
+        query = PriceQuery(term, slopes.reshape(term.dim, -1), prices, smoothing)
+        tol, effects = _LOCAL_TOL * rule.tol / np.sqrt(len(slopes)), rest.reshape(shared.shape)
+        sums = yield from ask(asked := EffectQuery(query, Effects(local, effects), tol))
+        local, here = sums.local, evaluation_of(point[:size], sums.prices, gauge)
+        history.append((effects, sums.pulls))
+        hessian = sums.hessian + RIDGE * asked.curvature * np.eye(term.dim)
+        step = yield from _shared_step(list(history), weights, hessian)
+        error = np.sqrt(abs(np.vdot(step @ hessian, sums.pulls)) / max(sums.prices.variance, 1e-14))
+        gradient = np.concatenate([here.gradient, -sums.pulls.ravel()])
+        return _WithShared(point, here.value, gradient, here.hessian, here.sums, Effects(local, effects), step, error)
+
+    def done(here: Evaluation[PriceSums]) -> bool:
+        assert isinstance(here, _WithShared)
+        return is_solved(rule, here) and here.shared_error <= shared_tol
+
+    point = np.concatenate([start.solution.slopes.ravel(), start.solution.prices, shared.ravel()])
+    end, status = yield from minimise(evaluate, point, metric, done, rule.max_passes)
+    assert isinstance(end, _WithShared)
+    rest = Evaluation(end.point[:size], end.value, end.gradient[:size], end.hessian, end.sums)
+    return ending(rule, rest, status, smoothing, metric)._replace(effects=end.effects)
+
+
+def _shared_step(history: list[tuple[Floats, Floats]], weights: Floats, hessian: Floats) -> Search[Floats]:
+    """`history` has the shared effects and their pulls at each point so far."""
+    pulls, used = history[-1][1], []
+    if pulls.size == 0:
+        return pulls
+    for (after, weaker), (before, stronger) in zip(history[:0:-1], history[-2::-1], strict=True):
+        move, change = after - before, stronger - weaker
+        # The slopes and prices change the pulls too, and a pair that they dominate says nothing of the curvature.
+        if (bend := np.vdot(move, change)) > RIDGE * np.vdot(move * weights[:, None] @ hessian, move):
+            used.append((move, change / bend, share := np.vdot(move, pulls) / bend))
+            pulls = pulls - share * change
+    size = float(np.sum(pulls**2 / np.maximum(weights, 1e-300)[:, None])) / len(hessian)
+    fitted = yield from shared_effects(pulls, np.ones(len(hessian)), weights, max(_REGRESSION_TOL * size, _ROUNDING))
+    step = np.linalg.solve(hessian, fitted.T).T
+    for move, change, share in reversed(used):
+        step += (share - np.vdot(change, step)) * move
+    return step
