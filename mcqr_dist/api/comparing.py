@@ -33,6 +33,8 @@ def compare(
         raise InputError("A spatial quantile other than the median needs both a direction and a level above 0.")
     model = fit_options(options)
     with opened(data, formula, model, progress) as dataset:
+        if dataset.source.origin.factors:
+            raise InputError("The rival estimators cannot absorb effects. Write each factor as C(g), before the |.")
         d = len(dataset.source.responses)
         towards = np.ones(d) if direction is None else np.asarray(direction, float)
         if towards.shape != (d,) or not 0 < np.linalg.norm(towards) < np.inf:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Unpack
 
+from mcqr_dist.api.absorbing import fit_with_effects
 from mcqr_dist.api.adapting import fit_adaptively, require_room_to_adapt
 from mcqr_dist.data.open import open_data
 from mcqr_dist.errors import MCQRWarning
@@ -75,6 +76,8 @@ def opened(
 
 
 def fit_dataset(dataset: Dataset, options: FitOptions) -> tuple[Fit, Problem, Solution]:
+    if dataset.source.origin.factors:
+        return fit_with_effects(dataset, options)
     if is_adaptive(options):
         require_room_to_adapt(len(dataset.source.responses), len(dataset.source.covariates))
     problem = prepare(dataset, options)

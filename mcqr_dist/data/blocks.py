@@ -1,6 +1,6 @@
 """Any data as a stream of X and Y for a model that is already fitted. Incomplete rows stay in, as NaN."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,6 +9,7 @@ import dask
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.data.factors import FactorEffects
 from mcqr_dist.data.kinds import Given, identify, is_array
 from mcqr_dist.data.matrices import Holder, Matrices, find_matrices
 from mcqr_dist.data.pairs import column_order
@@ -27,6 +28,7 @@ class ModelColumns(NamedTuple):
     responses: list[str]
     encoding: SavedEncoding | None
     among: list[str] | None = None  # all the columns of X, if the covariates were selected from them
+    factors: Sequence[FactorEffects] = ()  # those that were absorbed
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Block:
     values: Callable[[int], dict[str, str | float | None]]  # a row's original values, by its position in the block
     # For some positions, the columns that X is made of, as numbers or labels, and the argument of each spline.
     variables: Callable[[Integers], NamedArrays]
+    effects: Floats | None = None  # (n, d): the sum of each row's absorbed effects, or NaN if the fit lacks one
 
 
 Loads = Iterator[Callable[[], Block]]
@@ -74,8 +77,13 @@ def _from_matrices(holder: Holder, model: ModelColumns, responses: bool) -> Load
             f"{holder.name} was converted with another formula, other levels or other constants than the fit has. "
             "Give the table itself."
         )
+    if model.factors and not holder.converted:
+        raise InputError(f"The fit has absorbed effects, but there are no levels in {holder.name}. Give a table.")
+    stored = holder.converted.factors if holder.converted and model.factors else []
+    finders = [effects.finder(factor.labels) for effects, factor in zip(model.factors, stored, strict=True)]
+    extras = ["rows"] * bool(holder.converted) + ["levels"] * bool(finders)
     wanted = {"X": model.covariates} | ({"Y": model.responses} if responses else {})
-    opened = Matrices(holder, {name: holder.get(name) for name in [*wanted, *["rows"] * bool(holder.converted)]}, {})
+    opened = Matrices(holder, {name: holder.get(name) for name in [*wanted, *extras]}, {})
     among = {"X": model.among, "Y": None}
     orders = {key: column_order(opened.labels[key], opened.widths[key], wanted[key], key, among[key]) for key in wanted}
 
@@ -88,7 +96,11 @@ def _from_matrices(holder: Holder, model: ModelColumns, responses: bool) -> Load
             )
             return found | dict(zip(model.covariates, x[at].tolist(), strict=True))
 
-        return Block(run["rows"], x, y, values, lambda at: dict(zip(model.covariates, x[at].T, strict=True)))
+        def variables(at: Integers) -> NamedArrays:
+            return dict(zip(model.covariates, x[at].T, strict=True))
+
+        effects = [find(run["levels"][:, at], run["rows"]) for at, find in enumerate(finders)]
+        return Block(run["rows"], x, y, values, variables, np.sum(effects, axis=0) if effects else None)
 
     for load, inputs in opened.pieces(block, opened.widths["X"]):
         yield partial(load, *dask.compute(*inputs, scheduler=opened.client))
@@ -97,6 +109,8 @@ def _from_matrices(holder: Holder, model: ModelColumns, responses: bool) -> Load
 def _from_table(given: Given, model: ModelColumns, responses: bool | None) -> Loads:
     from mcqr_dist.data.formulas.applying import covariates_with_gaps, split
     from mcqr_dist.data.formulas.encoding import Encoding
+    from mcqr_dist.data.formulas.levels import AbsorbedTerm
+    from mcqr_dist.data.formulas.syntax import parse_formula
     from mcqr_dist.data.tables.batches import scan
     from mcqr_dist.data.tables.cells import Labels
     from mcqr_dist.data.tables.opening import open_table
@@ -108,14 +122,18 @@ def _from_table(given: Given, model: ModelColumns, responses: bool | None) -> Lo
         else Encoding.from_dict(model.encoding)
     )
     x_uses, y_uses = encoding.uses(encoding.predictors), encoding.uses(encoding.responses)
-    table = open_table(given, [column for column, _ in x_uses + y_uses])
+    absorbed = [*map(AbsorbedTerm, parse_formula(encoding.formula).factors)] if model.factors else []
+    level_uses = [use for term in absorbed for use in term.uses()]
+    table = open_table(given, [column for column, _ in x_uses + y_uses + level_uses])
     if responses is None:
         responses = all(matching(column, table.columns) for column, _ in y_uses)
 
     def load(batch: "Batch") -> Block:
         index = np.arange(batch.start, batch.start + batch.size)
         x, y = covariates_with_gaps(encoding, batch), encoding.y(batch) if responses else None
-        return Block(index, x, y, batch.row, partial(variables, batch))
+        levels = zip(model.factors, (term.labels(batch) for term in absorbed), strict=True)
+        effects = [factor.finder(labels.names)(labels.codes, index) for factor, labels in levels]
+        return Block(index, x, y, batch.row, partial(variables, batch), np.sum(effects, axis=0) if effects else None)
 
     def variables(batch: "Batch", at: Integers) -> NamedArrays:
         found = {column: batch.values[column, how] for column, how in x_uses}
@@ -127,5 +145,5 @@ def _from_table(given: Given, model: ModelColumns, responses: bool | None) -> Lo
             for name, values in found.items()
         }
 
-    for whole in scan(table, list(dict.fromkeys(y_uses * responses + x_uses))):
+    for whole in scan(table, list(dict.fromkeys(y_uses * responses + x_uses + level_uses))):
         yield from (partial(load, batch) for batch in split(whole, len(model.covariates)))

@@ -1,9 +1,12 @@
 """A sequence of partitions, and the sums over it."""
 
 import operator
+import pickle
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 from uuid import uuid4
 
@@ -84,15 +87,22 @@ class Partitions(Generic[T]):
             graph, keys = Partitions[R](self.runner, graph, sums)._tasks()
         return cast(R, add_all(*self.runner.compute(graph, keys)))
 
-    def shuffled(self, deal: Callable[[T], list[tuple[int, R]]], count: int, on_disk: bool) -> "Partitions[R | None]":
-        """`deal` cuts a partition into numbered pieces, and partition j of the result adds up the pieces numbered j."""
-        from dask.bag import Bag
+    def shuffled(
+        self, deal: Callable[[T], list[tuple[int, R]]], count: int, folder: Path | None
+    ) -> "Partitions[R | None]":
+        """`deal` cuts a partition into numbered pieces, and partition j of the result adds up the pieces numbered j.
+
+        On this machine's threads they are cut at once, and wait in `folder`, or without one in memory.
+        """
+        if self.runner.shares_memory:
+            waiting = self.map(deal).map(partial(_put_aside, count, folder)).collect()
+            return Partitions.of(self.runner, [(partial(_gather, waiting, j), ()) for j in range(count)])
+        from dask.bag.core import Bag, groupby_tasks
 
         recipes = self.map(deal).recipes + [_Recipe((list,), ())] * (count - len(self.recipes))
         graph, keys = replace(self, recipes=recipes)._tasks()
-        bag = Bag(graph, keys[0][0], len(keys))
-        method = {"shuffle": "disk", "npartitions": count} if on_disk else {"shuffle": "tasks"}
-        grouped = bag.groupby(operator.itemgetter(0), **method)
+        # Dask's own hash would send piece j to any of its partitions, of which there may be more than `count`.
+        grouped = groupby_tasks(Bag(graph, keys[0][0], len(keys)), operator.itemgetter(0), hash=int)
         joins = [_Recipe((_join,), (TaskRef((grouped.name, j)),)) for j in range(count)]
         return Partitions(self.runner, dict(grouped.dask), joins)
 
@@ -117,3 +127,27 @@ def run_steps(steps: tuple[Callable[..., object], ...], *values: object) -> obje
 
 def _join(groups: list[tuple[int, list[tuple[int, T]]]]) -> T | None:
     return add_all(*(piece for _, pieces in groups for _, piece in pieces))
+
+
+def _put_aside(count: int, folder: Path | None, pieces: list[tuple[int, T]]) -> Callable[[int], T | None]:
+    """Returns what fetches a piece by its number."""
+    if folder is None:
+        return dict(pieces).get
+    places = array("q", [-1]) * count
+    with (path := folder / uuid4().hex).open("wb") as file:
+        for number, piece in pieces:
+            places[number] = file.tell()
+            pickle.dump(piece, file, pickle.HIGHEST_PROTOCOL)
+
+    def fetch(number: int) -> T | None:
+        if places[number] < 0:
+            return None
+        with path.open("rb") as file:
+            file.seek(places[number])
+            return cast(T, pickle.load(file))  # from a private folder that this process made
+
+    return fetch
+
+
+def _gather(waiting: list[Callable[[int], T | None]], number: int) -> T | None:
+    return add_all(*(fetch(number) for fetch in waiting))

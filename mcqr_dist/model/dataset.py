@@ -80,7 +80,7 @@ class Dataset:
 
     def dealt(self, cut: Callable[[Rows], list[tuple[int, T]]], count: int, join: Callable[[T], R]) -> Partitions[R]:
         """The rows shuffled into `count` partitions and held. Each must get a piece, and `join` takes their sum."""
-        pieces = cast(Partitions[T], self.rows.shuffled(cut, count, not self._has_room(None)))
+        pieces = cast(Partitions[T], self.rows.shuffled(cut, count, None if self._has_room(None) else self._folder()))
         return self.held(pieces.map(join))
 
     def derived(self, source: Source, rows: Partitions[Rows]) -> "Dataset":
@@ -93,8 +93,11 @@ class Dataset:
         size = self.source.n_rows * (row_bytes or 8 * (self.width + _EXTRA_COLUMNS))
         return _FORMS * size <= self._room or not self.runner.shares_memory  # workers spill by themselves
 
+    def _folder(self) -> Path:
+        return Path(self._cleanup.enter_context(TemporaryDirectory(prefix="mcqr-blocks-")))
+
     def _on_disk(self, rows: Partitions[T]) -> Partitions[T]:
-        folder = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="mcqr-blocks-")))
+        folder = self._folder()
         return Partitions.of(self.runner, [(load, ()) for load in rows.map(partial(_spill, folder)).collect()])
 
     def passes(self, rows: Partitions[T], *made_by: object) -> Passes[T]:
@@ -104,7 +107,7 @@ class Dataset:
     def blocks(self, rows: Partitions[Residuals], steps: Floats, *made_by: object) -> Passes[Residuals]:
         """The residuals in random order, for the block stage, from rows that are keyed by their content."""
         on_disk = self.runner.shares_memory and not self._fits
-        dealt = deal(rows, steps, len(row_ranges(self.moments.n_rows, self.width)), on_disk)
+        dealt = deal(rows, steps, len(row_ranges(self.moments.n_rows, self.width)), self._folder() if on_disk else None)
         # A partition that was dealt no rows is None, which passes skip.
         held = cast(Partitions[Residuals], self._on_disk(dealt) if on_disk else dealt.kept())
         return Passes(held, self._journal(steps, *made_by))

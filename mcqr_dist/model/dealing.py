@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -31,14 +32,14 @@ def keyed_by_content(rows: Partitions[Rows], moments: Moments, seed: int) -> Par
     return rows.map(partial(_keyed, rows.total(_range), moments.x_mean, direction, seed))
 
 
-def deal(keyed: Partitions[Residuals], steps: Floats, count: int, on_disk: bool) -> Partitions[Residuals | None]:
+def deal(keyed: Partitions[Residuals], steps: Floats, count: int, folder: Path | None) -> Partitions[Residuals | None]:
     """Shuffle the rows into `count` partitions in random order. Column a of `steps` dithers response a.
 
     A block ignores its own mean, so blocks cut from a sorted file would lose every effect that varies between
     them. The first shuffle brings copies of a row together, to be numbered; the second spreads them out.
     """
-    together = keyed.map(Residuals.with_weight).shuffled(partial(_cut, count), count, on_disk)
-    apart = together.map(_number_copies).shuffled(partial(_cut, count), count, on_disk)
+    together = keyed.map(Residuals.with_weight).shuffled(partial(_cut, count), count, folder)
+    apart = together.map(_number_copies).shuffled(partial(_cut, count), count, folder)
     return apart.map(partial(_finish, steps))
 
 

@@ -65,6 +65,7 @@ class Problem:
     n_effective: float  # the number of equally weighted rows that would be as informative
     n_distinct: float  # the same, counting copies of a row within a group once
     relearn: Callable[[], Search[list[Term]]] | None = None  # finds learnt terms again, as refits must
+    crossing_share: float = 0.0  # of the residuals' freedom, taken by absorbed effects that cross the groups
 
     def is_exact(self, term: Term) -> bool:
         """Whether exact blocks finish this term. They move only slopes."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from mcqr_dist.execution.passes import Search
 from mcqr_dist.model.smoothing import Smoothing, for_errors
+from mcqr_dist.solvers.absorbed import solve_absorbed
 from mcqr_dist.solvers.semidual import SmoothedSolution, solve_smoothed
 from mcqr_dist.solvers.stopping import StoppingRule
 
@@ -34,9 +35,10 @@ def continuation(
         start = start._replace(hessian=start.hessian / price_error, metric=start.metric / price_error)
     ratio = (first.width + first.floor) / (target.width + target.floor)
     steps = int(np.ceil(np.log(ratio) / np.log(_NARROWING)))
+    minimised = solve_smoothed if start.effects is None else solve_absorbed
     rough = replace(rule, tol=max(rule.tol, _ROUGH_TOL))
     for left in range(steps - 1, 0, -1):
         share = (ratio ** (left / steps) - 1) / (ratio - 1)
         between = Smoothing(*(to + share * (at - to) for at, to in zip(first, target, strict=True)))
-        start = yield from solve_smoothed(rough, start, between)
-    return (yield from solve_smoothed(rule, start, target))
+        start = yield from minimised(rough, start, between)
+    return (yield from minimised(rule, start, target))
