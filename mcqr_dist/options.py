@@ -3,7 +3,7 @@
 import math
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from types import NoneType, UnionType
 from typing import (
@@ -39,6 +39,7 @@ MAX_SERIAL = 100_000
 MAX_WORKERS = 512  # local processes
 BLOCK_SIZES = (32, 16384)
 WAIT_SECONDS = 60.0
+SELECT_ADVICE = f"`fit --select` chooses a few covariates from up to {MAX_CANDIDATES:,}, even with few rows."
 
 BootstrapKind = Literal["refit", "multiplier"]
 TableFormat = Literal["table", "csv", "markdown", "latex"]
@@ -107,6 +108,11 @@ class ModelOptions(TypedDict, total=False):
     coupling: Annotated[Literal["auto", "joint", "pairs"], Option("auto", "Match all responses at once, or in pairs.")]
     standardize: Annotated[bool, Option(True, "Whiten the residuals and smooth over tied responses.")]
     keep_all_rows: Annotated[bool, Option(False, "Set no row aside as a gross error. --no-standardize implies it.")]
+    select: Annotated[bool, Option(False, "Choose a few covariates from many, by a lasso that needs no tuning.")]
+    penalty: Annotated[float, Option(1.0, "With --select, a multiple of the simulated penalty.", "X")]
+    always: Annotated[
+        Sequence[str], Option((), "With --select, keep this term and give it intervals. Repeatable.", "TERM", True)
+    ]
     max_passes: Annotated[int, Option(2000, "Give up after this many passes in one stage.")]
 
 
@@ -181,6 +187,12 @@ def fit_options(given: Mapping[str, object]) -> FitOptions:
     require_count("seed", options["seed"], 0, 2**63 - 1)
     require_count("max_passes", options["max_passes"], 1)
     require_count("block_size", options["block_size"], *BLOCK_SIZES)
+    require_between("penalty", options["penalty"], 0.01, 1000)
+    always = () if options["always"] is None else options["always"]
+    is_one = isinstance(always, str) or not isinstance(always, Iterable)
+    options["always"] = [str(term) for term in ([always] if is_one else always)]
+    if not options["select"] and (options["always"] or options["penalty"] != 1):
+        raise InputError("--penalty and --always say how to select covariates. Add --select, or leave them out.")
     if options["serial"] is not None:
         require_count("serial", options["serial"], 1, MAX_SERIAL)
         if options["groups"] is not None:
@@ -246,7 +258,8 @@ def require_shape(covariates: int, responses: int, wide: bool = False) -> None:
         (covariates * responses, most_slopes, "coefficients (responses × covariates)"),
     ):
         if count > limit:
-            raise InputError(f"The model has {count:,} {what}, and the limit is {limit:,}.")
+            advice = "" if wide or what == "responses" else f" {SELECT_ADVICE}"
+            raise InputError(f"The model has {count:,} {what}, and the limit is {limit:,}.{advice}")
 
 
 def column_list(option: str, value: object) -> list[str]:

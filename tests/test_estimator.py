@@ -1,4 +1,5 @@
 import numpy as np
+from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import cross_val_score
@@ -31,3 +32,13 @@ def test_a_one_hot_pipeline_beats_least_squares_under_cross_validation():
         for model in (mcqr_dist.MCQRRegressor(), LinearRegression())
     )
     assert linear < -5 < -1.2 < ours
+
+
+def test_the_estimator_selects_from_a_sparse_matrix_wider_than_long():
+    rng = np.random.default_rng(0)
+    x = sparse.random(150, 400, 0.5, format="csc", rng=rng)
+    y = 10 * x[:, [3]].toarray()[:, 0] + rng.standard_t(3, 150)
+    model = mcqr_dist.MCQRRegressor(select=True).fit(x, y)
+    assert abs(model.coef_[3] - 10) < 1
+    assert np.count_nonzero(model.coef_) <= 2
+    np.testing.assert_allclose(model.predict(x), model.result_.predict(x)[:, 0])

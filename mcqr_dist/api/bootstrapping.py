@@ -63,6 +63,8 @@ def bootstrap(
     model = asked = fit_options(given)
     if earlier is not None:
         formula, model = _model_of(earlier, formula, given)
+    if model["select"]:
+        raise InputError("A bootstrap would ignore the selection. `fit --select --always TERM` gives valid intervals.")
     seed = asked["seed"] if "seed" in given else model["seed"]
     if interval == "percentile" and (replicates + 1) * (1 - model["level"]) < 2 - 1e-9:
         raise InputError(f"{replicates} replicates are too few for percentile intervals at level {model['level']:g}.")

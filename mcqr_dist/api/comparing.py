@@ -32,6 +32,8 @@ def compare(
     if (direction is None) != (spatial_level == 0):
         raise InputError("A spatial quantile other than the median needs both a direction and a level above 0.")
     model = fit_options(options)
+    if model["select"]:
+        raise InputError("The other methods cannot select. Run `fit --select`, and compare on the chosen covariates.")
     with opened(data, formula, model, progress) as dataset:
         if dataset.source.origin.factors:
             raise InputError("The rival estimators cannot absorb effects. Write each factor as C(g), before the |.")

@@ -1,10 +1,11 @@
 """`MCQRRegressor`: the same fit, for scikit-learn."""
 
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Literal, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from mcqr_dist.api.fitting import fit
@@ -22,7 +23,8 @@ class MCQRRegressor(scikit.PairedScore, MultiOutputMixin, RegressorMixin, BaseEs
     Parameters
     ----------
     **options
-        The model's options, as for `mcqr_dist.fit`: `reference`, `coupling`, `tol`, `seed` and so on.
+        The model's options, as for `mcqr_dist.fit`: `reference`, `coupling`, `tol`, `seed` and so on. With
+        `select=True`, `coef_` is zero but for a few chosen features, and X may be sparse or wider than long.
 
     Attributes
     ----------
@@ -49,7 +51,7 @@ class MCQRRegressor(scikit.PairedScore, MultiOutputMixin, RegressorMixin, BaseEs
 
         Parameters
         ----------
-        X : array or frame (n, p)
+        X : array or frame (n, p), or a sparse matrix with `select`
         y : array or frame (n,) or (n, d)
         sample_weight : array (n,), optional
             Sampling weights. A row of weight zero is left out.
@@ -62,18 +64,27 @@ class MCQRRegressor(scikit.PairedScore, MultiOutputMixin, RegressorMixin, BaseEs
         X, y, weights = (scikit.held(values) for values in (X, y, sample_weight))
         with scikit.as_input_error():
             x, flat = validate_data(
-                self, X, y, multi_output=True, y_numeric=True, dtype=np.float64, ensure_min_samples=2
+                self,
+                X,
+                y,
+                multi_output=True,
+                y_numeric=True,
+                dtype=np.float64,
+                ensure_min_samples=2,
+                accept_sparse=self._sparse,
             )
             weights = None if weights is None else _check_sample_weight(weights, x, ensure_non_negative=True)
         if weights is not None and not weights.any():
             raise InputError("Sample weights must contain at least one non-zero number.")
-        responses = np.asarray(flat, float).reshape(len(x), -1)
+        responses = np.asarray(flat, float).reshape(x.shape[0], -1)
         self._covariates = column_names(pairs.labels(X), x.shape[1], "X")
         data = (scikit.named(x, pairs.labels(X)), scikit.named(responses, pairs.labels(y)))
         try:
             self.result_ = fit(data, weights=weights, **self.get_params())
             coef, intercept = self.result_.coef, self.result_.intercept
         except RankError:
+            if self.get_params()["select"]:  # it never chooses collinear features, so the fault lies in `always`
+                raise
             self.result_ = None
             coef, intercept = self._least_norm(x, responses, np.ones(len(x)) if weights is None else weights)
         self.coef_, self.intercept_ = (coef[0], float(intercept[0])) if flat.ndim == 1 else (coef, intercept)
@@ -82,7 +93,17 @@ class MCQRRegressor(scikit.PairedScore, MultiOutputMixin, RegressorMixin, BaseEs
     def predict(self, X: ArrayLike) -> Floats:
         """intercept + coef·x for each row of X (n, p): (n, d), or (n,) for a flat y."""
         check_is_fitted(self)
-        return scikit.new_covariates(self, X, self._covariates, allow_nan=False) @ self.coef_.T + self.intercept_
+        x = scikit.new_covariates(self, X, self._covariates, allow_nan=False, sparse=self._sparse)
+        return x @ self.coef_.T + self.intercept_
+
+    @property
+    def _sparse(self) -> Literal["csr", False]:
+        return "csr" if self.get_params()["select"] is True else False
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = bool(self._sparse)
+        return tags
 
     def _least_norm(self, x: Floats, y: Floats, weights: Floats) -> tuple[Floats, Floats]:
         """Fit on the directions in which the standardised features vary."""

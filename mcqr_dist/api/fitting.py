@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from mcqr_dist.api.absorbing import fit_with_effects
 from mcqr_dist.api.adapting import fit_adaptively, require_room_to_adapt
 from mcqr_dist.data.open import open_data
+from mcqr_dist.data.rows import REGRESSION, SELECTION
 from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.execution.placement import runner_at
 from mcqr_dist.files import PathLike, checkpoint_folder, guard_output
@@ -19,6 +20,8 @@ from mcqr_dist.options import FitOptions, fit_options, has_own_reference, is_ada
 from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.results.building import build_fit
 from mcqr_dist.results.fit import Fit
+from mcqr_dist.results.selecting import as_selected
+from mcqr_dist.selection.search import SelectedDataset
 from mcqr_dist.solvers.solve import Solution, solve
 
 
@@ -50,6 +53,8 @@ def fit_quietly(
     """`fit` for options that have been checked, without its warnings."""
     with opened(data, formula, model, progress, out) as dataset:
         result = fit_dataset(dataset, model)[0]
+        if isinstance(dataset, SelectedDataset):
+            result = as_selected(result, dataset.among, dataset.always)
         if out is not None:
             result.save(out)
     return result
@@ -65,11 +70,10 @@ def opened(
         if out is not None:
             reference = options["reference"] if has_own_reference(options) else None
             checkpoint = cleanup.enter_context(checkpoint_folder(guard_output(out, "fit", data, reference)))
-        source = open_data(data, formula, options, cleanup, progress)
+        source = open_data(data, formula, options, cleanup, progress, SELECTION if options["select"] else REGRESSION)
         own_reference(options, len(source.responses))
-        dataset = Dataset(
-            source, cleanup.enter_context(runner_at(source.place(options))), cleanup, progress, checkpoint
-        )
+        placed = source, cleanup.enter_context(runner_at(source.place(options))), cleanup, progress, checkpoint
+        dataset = SelectedDataset(*placed, options) if options["select"] else Dataset(*placed)
         yield dataset
         if dataset.journal is not None:
             dataset.journal.discard()

@@ -58,6 +58,8 @@ def is_array(data: object) -> bool:
     """Whether this is X alone, and not something that holds it."""
     if isinstance(data, list):  # rows, unless it is a pair
         return np.ndim(data[:1]) < 3
+    if hasattr(type(data), "tocsr"):
+        return True
     return hasattr(type(data), "__array__") and not (is_frame(data) or hasattr(type(data), "data_vars"))
 
 

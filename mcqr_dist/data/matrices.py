@@ -24,6 +24,7 @@ from mcqr_dist.data.rows import (
     column_names,
     group_codes,
     groupings,
+    is_sparse,
     make_rows,
     require_aligned,
     row_ranges,
@@ -88,7 +89,9 @@ class Matrices:
         x: Foreign = self.arrays["X"]
         ranges = row_ranges(self.n_rows, width, x.chunks[0] if "X" in self.stored else 1)
         lazy = {name: _blocks(v, ranges) for name, v in self.arrays.items() if dask.is_dask_collection(v)}
-        held = {name: values for name, values in self.arrays.items() if isinstance(values, np.ndarray)}
+        held = {
+            name: values for name, values in self.arrays.items() if isinstance(values, np.ndarray) or is_sparse(values)
+        }
         pieces = []
         for number, (start, stop) in enumerate(ranges):
             run = {name: values[start:stop] for name, values in held.items()}
@@ -138,11 +141,11 @@ def matrix_source(holder: Holder, formula: str | None, options: FitOptions, poli
     covariates, responses = column_names(opened.labels["X"], p, "X"), pairs.response_names(opened.labels["Y"], d)
     if policy.labels and responses != opened.labels["Y"]:
         responses = ["Y" if holder.given.kind == "zarr" else "y"]
-    in_memory = all(isinstance(values, np.ndarray) for values in opened.arrays.values())
+    in_memory = all(isinstance(values, np.ndarray) or is_sparse(values) for values in opened.arrays.values())
     can_change = not in_memory or any(isinstance(values, np.memmap) for values in opened.arrays.values())
     layout = _Layout(covariates + responses, groups, bool(holder.converted), policy, can_change)
     probe = partial(_probe, opened.stored) if opened.stored else None
-    pieces = opened.pieces(layout.rows, p + d)
+    pieces = opened.pieces(layout.rows, d + (pairs.stored_width(opened.arrays["X"]) if policy.wide else p))
     return Source(holder.name, pieces, covariates, responses, opened.n_rows, in_memory, probe, origin, opened.client)
 
 

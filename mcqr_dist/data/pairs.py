@@ -65,6 +65,8 @@ def as_array(name: str, values: Foreign, content: Content) -> Array:
     """An adopted array's values. A mask stays on, and identifiers keep every digit."""
     if isinstance(values, str):
         raise InputError(f"With arrays, {name} must be an array with a value for each row, not {values!r}.")
+    if hasattr(type(values), "tocsr"):
+        return _compressed(name, values)
     if hasattr(type(values), "dims"):  # an xarray DataArray
         values = values.data
     if content == "identifiers" and isinstance(values, list | tuple):
@@ -83,6 +85,25 @@ def as_array(name: str, values: Foreign, content: Content) -> Array:
     if content == "numbers":
         require_numbers(values.dtype, name)
     return values
+
+
+def _compressed(name: str, values: Foreign) -> Array:
+    """A SciPy sparse matrix by rows, with each cell stored once. Only X stays sparse."""
+    from scipy.sparse import csr_array
+
+    require_numbers(values.dtype, name)
+    if name != "X" or values.ndim != 2:
+        return values.toarray()
+    rows = csr_array(values, dtype=float)
+    if not rows.has_canonical_format:
+        rows = rows.copy()  # it may share the caller's arrays
+        rows.sum_duplicates()
+    return rows
+
+
+def stored_width(x: Foreign) -> int:
+    """How many numbers a row of X takes in memory."""
+    return 2 * x.nnz // max(x.shape[0], 1) if hasattr(type(x), "tocsr") else (*x.shape, 1)[1]
 
 
 def _in_memory(name: str, values: Foreign, content: Content) -> np.ndarray:

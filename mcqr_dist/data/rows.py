@@ -13,7 +13,7 @@ from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.factors import Factor
 from mcqr_dist.data.streams import NamedArrays
 from mcqr_dist.errors import InputError, RankError
-from mcqr_dist.options import WhereOptions
+from mcqr_dist.options import SELECT_ADVICE, WhereOptions
 from mcqr_dist.randomness import mix
 from mcqr_dist.saved import SavedEncoding
 
@@ -46,7 +46,7 @@ CLASSIFICATION = Policy(labels=True, keeps_gaps=True)
 
 @dataclass(frozen=True)
 class Rows:
-    x: Floats  # (n, p)
+    x: Floats  # (n, p); under a wide policy it may be a SciPy CSR array
     y: Floats  # (n, d), or (n, 1) labels of any type if the policy says so
     index: Integers  # each row's 0-based position in the data
     weights: Floats | None = None
@@ -116,7 +116,8 @@ def checksum(rows: Rows) -> int:
     value = 0
     for values in (rows.index, rows.x, rows.y, rows.weights, rows.groups, rows.crossed, rows.levels):
         if values is not None:
-            value = google_crc32c.extend(value, values.ravel("K").view(np.uint8))
+            held = np.asarray(values.data) if is_sparse(values) else values
+            value = google_crc32c.extend(value, held.ravel("K").view(np.uint8))
     return value
 
 
@@ -140,19 +141,21 @@ def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
 
     `names` labels X's columns and then Y's. Each grouping holds codes from `group_codes`.
     """
-    index, x, groups, crossed = run["rows"], as_matrix(run["X"]), run.get("groups"), run.get("crossed")
+    index, groups, crossed = run["rows"], run.get("groups"), run.get("crossed")
+    x = run["X"] if policy.wide and is_sparse(run["X"]) else as_matrix(run["X"])
     y = _class_labels(run["Y"], names[-1], index) if policy.labels else as_matrix(run["Y"])
     weights = as_floats(run["weights"]) if "weights" in run else None
     columns: list[tuple[str, Floats]] = []
     if policy.keeps_gaps:
         require_moderate(names, index, x)
     elif not _is_finite(x):
-        columns += zip(names, x.T, strict=False)
+        faulty = np.flatnonzero(~np.isfinite(_column_sums(x))).tolist()
+        columns += zip((names[at] for at in faulty), as_matrix(x[:, faulty]).T, strict=True)
     if not (policy.labels or _is_finite(y)):
         columns += zip(names[x.shape[1] :], y.T, strict=True)
     extras = (("weights", weights), ("groups", groups), ("second groups", crossed))
     columns += [(name, values) for name, values in extras if values is not None]
-    keep, reasons = np.ones(len(x), bool), Counter[tuple[str, str]]()
+    keep, reasons = np.ones(len(index), bool), Counter[tuple[str, str]]()
     for name, values in columns:
         if not (finite := np.isfinite(values)).all():
             missing = int(np.isnan(values).sum())
@@ -166,7 +169,7 @@ def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
         keep &= weights != 0
     kept: slice | np.ndarray = slice(None) if keep.all() else keep
     return Rows(
-        x[kept],
+        x if keep.all() else x[keep],
         y[kept],
         index[kept],
         None if weights is None else weights[kept],
@@ -181,6 +184,16 @@ def make_rows(run: NamedArrays, names: Sequence[str], policy: Policy) -> Rows:
 def _is_finite(values: Floats) -> bool:
     with np.errstate(over="ignore", invalid="ignore"):
         return bool(np.isfinite(values.sum()))
+
+
+def _column_sums(values: Floats) -> Floats:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.sum(axis=0)
+
+
+def is_sparse(values: object) -> bool:
+    """Whether this is one of SciPy's sparse matrices. Only selection works on them as they are."""
+    return hasattr(type(values), "tocsr")
 
 
 def require_moderate(names: Sequence[str], index: Integers, x: Floats) -> None:
@@ -228,6 +241,7 @@ def as_floats(values: np.ndarray) -> Floats:
 
 
 def as_matrix(values: np.ndarray) -> Floats:
+    values = values.toarray() if hasattr(values, "toarray") else values
     return as_floats(values if values.ndim == 2 else values[:, None])
 
 
@@ -281,6 +295,7 @@ def too_few_rows(n_rows: int, p: int, n_dropped: int, reasons: Counter[tuple[str
     detail = f" after leaving out {n_dropped:,} ({causes})" if n_dropped else ""
     return RankError(
         f"Too few rows: {n_rows:,} are usable{detail}, but {p:,} covariates and an intercept need at least {p + 2:,}."
+        + (f" {SELECT_ADVICE}" if n_rows > 2 else "")
     )
 
 

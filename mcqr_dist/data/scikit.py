@@ -57,14 +57,18 @@ def named(x: np.ndarray, names: list[str] | None) -> object:
     return x if names is None else pd.DataFrame(x, columns=names, copy=False)
 
 
-def new_covariates(estimator: BaseEstimator, X: object, covariates: list[str], allow_nan: bool) -> Floats:
+def new_covariates(
+    estimator: BaseEstimator, X: object, covariates: list[str], allow_nan: bool, sparse: str | bool = False
+) -> Floats:
     """New rows for a fitted estimator. scikit-learn checks names that are all text, and would ignore any others."""
     x = held(X)
     if isinstance(x, pd.DataFrame):
         is_checked = hasattr(estimator, "feature_names_in_") and all(isinstance(name, str) for name in x.columns)
         x = x if is_checked else x.iloc[:, pairs.column_order(pairs.labels(x), x.shape[1], covariates, "X")]
     with as_input_error():
-        return validate_data(estimator, x, reset=False, dtype=np.float64, ensure_all_finite=not allow_nan)
+        return validate_data(
+            estimator, x, reset=False, dtype=np.float64, ensure_all_finite=not allow_nan, accept_sparse=sparse
+        )
 
 
 @contextmanager

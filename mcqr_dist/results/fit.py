@@ -69,7 +69,7 @@ class Fit(Record):
         kind : {"normal", "percentile", "simultaneous"}, optional
             By default it stays. Percentile intervals need a bootstrap.
         """
-        return uncertainty.with_intervals(self, level, kind)
+        return uncertainty.with_intervals(self.narrowed(), level, kind).widened(self.covariates, self.encoding)
 
     def test(self, hypothesis: str) -> WaldTest:
         """Wald test of terms or of linear equations.

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NotRequired, Self, TypedDict
 import numpy as np
 from msgspec import Meta
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, json_text, plain, write_text
 from mcqr_dist.options import fit_options
@@ -194,7 +194,9 @@ class Record:
     def all_degrees_of_freedom(self) -> Floats:
         """Of each of `all_std_errors`, for its t quantile and p-value."""
         own = self.errors.get("term_degrees_of_freedom", self.errors["degrees_of_freedom"])
-        return self._less_for_replicates(np.full(self.estimates.shape, own, float))
+        degrees = np.full(self.estimates.shape, self.errors["degrees_of_freedom"], float)
+        degrees[:, slice(None) if self.selected is None else self._places(self.covariates)["1 + p"]] = own
+        return self._less_for_replicates(degrees)
 
     def _less_for_replicates(self, degrees: Floats) -> Floats:
         return degrees if self.replicates is None else 1 / (1 / degrees + 1 / (self.replicates - 1))
@@ -203,14 +205,29 @@ class Record:
         """A selected fit on its chosen covariates alone. Any other fit is returned as it is."""
         if self.selected is None or self.selected == self.covariates:
             return self
-        chosen = set(self.selected)
-        at = np.array([column for column, name in enumerate(self.covariates) if name in chosen], int)
-        places = {"p": at, "1 + p": np.r_[0, 1 + at]}
-        arrays = {name: values[..., places[length]] for name, length, values in self.by_covariate()}
+        places = self._places(self.covariates)
+        at = places["p"]
+        arrays = {name: values[..., places[length]] for name, length, values in self._by_covariate()}
         encoding = self.encoding and self.encoding | {"covariates": [self.encoding["covariates"][j] for j in at]}
         return replace(self, covariates=self.selected, encoding=encoding, **arrays)  # type: ignore[arg-type]
 
-    def by_covariate(self) -> Iterator[tuple[str, str, Floats]]:
+    def widened(self, covariates: list[str], encoding: SavedEncoding | None) -> Self:
+        """The reverse of `narrowed`. A covariate that was not chosen has a slope of zero, and no error."""
+        if self.selected is None:
+            return self
+        places, arrays = self._places(covariates), {}
+        for name, length, values in self._by_covariate():
+            shape = (*values.shape[:-1], len(covariates) + (length != "p"))
+            arrays[name] = np.full(shape, 0.0 if name in ("coef", "least_squares") else np.nan)
+            arrays[name][..., places[length]] = values
+        return replace(self, covariates=covariates, encoding=encoding, **arrays)  # type: ignore[arg-type]
+
+    def _places(self, covariates: list[str]) -> dict[str, Integers]:
+        chosen = set(self.selected or ())
+        at = np.array([column for column, name in enumerate(covariates) if name in chosen], int)
+        return {"p": at, "1 + p": np.r_[0, 1 + at]}
+
+    def _by_covariate(self) -> Iterator[tuple[str, str, Floats]]:
         """Each array whose last axis runs over the covariates: its name, "p" or "1 + p", and its values."""
         for item in fields(self):
             length, values = item.metadata.get("shape", [""])[-1], getattr(self, item.name)
@@ -265,10 +282,10 @@ class Record:
             self.bootstrap and not 2 <= len(self.bootstrap["numbers"]) == self.replicates
         ):
             yield "its replicates do not match its draws"
-        for name, count in (("term_degrees_of_freedom", d), ("overlap", 1 + p)):
-            if isinstance(lines := self.errors.get(name), list) and [*map(len, lines)] != [1 + p] * count:
+        for name, count in (("term_degrees_of_freedom", d), ("overlap", 1 + len(fitted))):
+            if isinstance(lines := self.errors.get(name), list) and [*map(len, lines)] != [1 + len(fitted)] * count:
                 yield f"its {name} does not match its covariates"
-        if "withheld" in self.errors and len(self.errors["withheld"]) != 1 + p:
+        if "withheld" in self.errors and len(self.errors["withheld"]) != 1 + len(fitted):
             yield "its reasons for withheld errors do not match its covariates"
         if self.n_rows == 0 or self.errors["degrees_of_freedom"] <= 0:
             yield "it has no rows or no degrees of freedom"

@@ -1,0 +1,1 @@
+"""Choosing a few covariates from very many, before the ordinary fit."""
