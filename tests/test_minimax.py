@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_wine
+from sklearn.datasets import load_wine, make_circles
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
 
@@ -18,7 +18,7 @@ def exactly(value):
 
 @pytest.mark.parametrize("width", [0.25, 0])
 @pytest.mark.parametrize("classes", [2, 3, 5])
-@pytest.mark.parametrize("features", ["thresholds", "linear"])
+@pytest.mark.parametrize("features", ["thresholds", "linear", "gaussian"])
 def test_bounds_match_the_full_and_the_primal_lps(features, classes, width):
     x, y = draw_classes(250, classes=classes, seed=classes)
     fit = MinimaxRiskClassifier(features=features, max_features=80, width=width).fit(x, y)
@@ -94,6 +94,26 @@ def test_hoeffdings_width_is_that_of_theorem_3(features):
     assert "confidence 0.9" in fit.summary()
 
 
+def test_gaussian_features_find_a_curved_boundary_and_their_bounds_hold_on_new_rows():
+    (x, y), (new, truth) = (make_circles(n, noise=0.2, factor=0.4, random_state=n) for n in (600, 20_000))
+    fit = MinimaxRiskClassifier(features="gaussian").fit(x, y)
+    best = np.mean((np.hypot(*new.T) < 0.72) == truth)
+    assert fit.score(new, truth) > best - 0.02
+    assert fit.lower_bound_ <= 1 - fit.predict_proba(new)[range(len(new)), truth].mean() <= fit.upper_bound_
+    turned = MinimaxRiskClassifier(features="gaussian").fit(x[::-1], y[::-1])
+    assert turned.upper_bound_ == exactly(fit.upper_bound_)
+    assert np.isfinite(fit.predict_proba([[1e300, -1e300]])).all()
+
+
+def test_at_a_stated_confidence_the_intervals_hold_the_gaussian_features_expectations():
+    x, y = draw_classes(102_000)
+    fit = MinimaxRiskClassifier(features="gaussian", max_features=20, confidence=0.9).fit(x[:2000], y[:2000])
+    saved, f = json.loads(fit.to_json()), block(fit, x[2000:])
+    means = np.array([f[y[2000:] == label].sum(axis=0) for label in (0, 1)]) / len(f)
+    assert (saved["intervals"]["low"] < means).all() and (means < saved["intervals"]["high"]).all()
+    assert len(saved["features"]["landmarks"]) == 45
+
+
 def test_bounds_still_hold_when_the_passes_run_out():
     x, y = draw_classes(500, classes=3)
     with pytest.warns(MCQRWarning, match="stopped early"):
@@ -105,7 +125,7 @@ def test_bounds_still_hold_when_the_passes_run_out():
     assert upper <= fit.upper_bound_ + 1e-7
 
 
-@pytest.mark.parametrize("features", ["thresholds", "linear"])
+@pytest.mark.parametrize("features", ["thresholds", "linear", "gaussian"])
 def test_units_change_nothing(features):
     x, y = draw_classes(300)
     x = (x * 100).round()
@@ -116,7 +136,7 @@ def test_units_change_nothing(features):
     assert moved.upper_bound_ == pytest.approx(plain.upper_bound_, abs=1e-6)
 
 
-@pytest.mark.parametrize("features", ["thresholds", "linear"])
+@pytest.mark.parametrize("features", ["thresholds", "linear", "gaussian"])
 def test_constant_covariates_give_the_commonest_class(features):
     fit = MinimaxRiskClassifier(features=features, width=0).fit(np.ones((10, 2)), [0] * 3 + [1] * 7)
     assert (fit.lower_bound_, fit.upper_bound_) == exactly((0.3, 0.3))
@@ -130,7 +150,7 @@ def test_the_few_useful_covariates_among_many_get_the_thresholds():
     assert fit.score(x, x[:, 50] > 0) == 1
 
 
-@pytest.mark.parametrize("features", ["thresholds", "linear"])
+@pytest.mark.parametrize("features", ["thresholds", "linear", "gaussian"])
 def test_scikit_learns_checks_pass(features):
     results = check_estimator(MinimaxRiskClassifier(features=features), on_skip=None)
     check_dataframe_column_names_consistency("MinimaxRiskClassifier", MinimaxRiskClassifier(features=features))

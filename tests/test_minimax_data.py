@@ -56,7 +56,7 @@ def test_every_kind_of_data_gives_the_same_classifier(tmp_path, monkeypatch):
     assert learnt(small().fit(tmp_path / "t.csv")) == learnt(expected)
 
 
-@pytest.mark.parametrize("features", ["thresholds", "linear"])
+@pytest.mark.parametrize("features", ["thresholds", "linear", "gaussian"])
 def test_workers_change_nothing(features, client, tmp_path):
     store = write_store(tmp_path / "s.zarr", *draw_classes(80_000, classes=3), chunks=10_000)
     assert small(features=features).fit(store, client=client).to_json() == small(features=features).fit(store).to_json()
@@ -102,7 +102,7 @@ def test_a_converted_store_predicts_its_table(table, tmp_path):
         fit.predict(tmp_path / "other.zarr")
 
 
-@pytest.mark.parametrize("features", ["thresholds", "linear"])
+@pytest.mark.parametrize("features", ["thresholds", "linear", "gaussian"])
 def test_a_saved_classifier_is_the_same_classifier(features, table, tmp_path):
     fit = small(features=features, seed=np.int64(3)).fit(table)
     fit.save(tmp_path / "m.json")

@@ -6,6 +6,8 @@ from itertools import combinations
 import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.preprocessing import normalize
 
 
 def draw_classes(n, p=3, classes=2, seed=0):
@@ -20,6 +22,10 @@ def block(classifier, x):
     saved = json.loads(classifier.to_json())["features"]
     if "thresholds" in saved:
         columns = [x[:, j] <= t for j, cuts in enumerate(saved["thresholds"]) for t in cuts]
+    elif "landmarks" in saved:
+        z = np.tanh((x - saved["centre"]) / saved["scale"])
+        u = rbf_kernel(z, saved["landmarks"], gamma=saved["bandwidth"] ** -2) @ saved["components"]
+        columns = (normalize(u) * saved["gains"]).T
     else:
         columns = ((x - saved["centre"]) / saved["scale"]).T
     return np.column_stack([np.ones(len(x)), *columns])

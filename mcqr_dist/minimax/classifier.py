@@ -59,16 +59,17 @@ class MinimaxRiskClassifier(scikit.PairedScore, ClassifierMixin, BaseEstimator):
 
     Parameters
     ----------
-    features : {"thresholds", "linear"}
-        Splits of one covariate at a time, or the standardised covariates.
+    features : {"thresholds", "linear", "gaussian"}
+        Splits of one covariate at a time, the standardised covariates, or the leading features of a Gaussian kernel.
+        Those suit smooth measurements that tell the classes apart only together.
     max_features : int
-        The most threshold features, over all classes.
+        The most threshold or Gaussian features, over all classes.
     width : float
         The intervals are the sample means ± `width`/√n.
     confidence : float, optional
         Use Hoeffding's width at this confidence instead.
     seed : int
-        For the sample that places the thresholds and medians on large data.
+        For the sample that places the thresholds and medians on large data, and for the kernel's landmarks.
     max_passes : int
         Give up after this many passes for one bound.
     allow_missing_chunks : bool

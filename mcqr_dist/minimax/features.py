@@ -4,17 +4,30 @@ A row's *pattern* is all that the features can tell about it. Patterns expand to
 g = `steps`·f: for thresholds, g marks the one bin that each covariate falls in, where f marks every threshold above it.
 """
 
-from dataclasses import dataclass
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
+from scipy.spatial.distance import cdist
 from sklearn.tree import DecisionTreeClassifier
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.streams import ahead
 
-Patterns = np.ndarray  # (columns, n): bins or standardised covariates
+Patterns = np.ndarray  # (columns, n): bins, standardised covariates or Gaussian features
+
+_KERNEL_ROWS = 1024  # their kernels stay in cache
+_LANDMARKS, _GAIN_ROWS = 256, 4096
+_LEAST_EIGENVALUE = 1e-6  # of the largest; components below it are mostly rounding error
+# Chosen by cross-validation on wine and breast cancer. With more components or gain the error fell no
+# further, and the upper bound sank towards it.
+_COMPONENTS, _MOST_COMPONENTS = 2.5, 100  # the first is times the root of the number of rows
+_SQUASH = 2.0  # standard deviations, the unit of the tanh
+_DECAY = 3.0  # the kernel is exp(-this) at the mean squared distance between rows
+_GAIN = 16.0  # a feature's mean square is its square times the root of the component's, so weak ones are held tighter
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,20 +85,12 @@ class Thresholds:
         return np.ones(self.size)
 
 
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """1, and then (x_j - centre_j) / scale_j for each covariate j."""
-
-    centre: Floats
-    scale: Floats
+class _Dense(ABC):
+    """Features that are 1 and then the patterns themselves."""
 
     @property
-    def size(self) -> int:
-        return 1 + len(self.centre)
-
-    def patterns(self, x: Floats) -> Patterns:
-        with np.errstate(over="ignore"):  # new rows can lie any distance from the training rows
-            return np.ascontiguousarray(((x - self.centre) / self.scale).clip(-1e100, 1e100).T)
+    @abstractmethod
+    def size(self) -> int: ...
 
     def design(self, patterns: Patterns) -> sparse.csr_array:
         return sparse.csr_array(np.column_stack([np.ones(patterns.shape[1]), patterns.T]))
@@ -100,12 +105,61 @@ class Linear:
     def scores(self, patterns: Patterns, mu: Floats) -> Floats:
         return patterns.T @ mu[:, 1:].T + mu[:, 0]
 
+
+@dataclass(frozen=True, eq=False)
+class Linear(_Dense):
+    """1, and then (x_j - centre_j) / scale_j for each covariate j."""
+
+    centre: Floats
+    scale: Floats
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.centre)
+
+    def patterns(self, x: Floats) -> Patterns:
+        with np.errstate(over="ignore"):  # new rows can lie any distance from the training rows
+            return np.ascontiguousarray(((x - self.centre) / self.scale).clip(-1e100, 1e100).T)
+
     def spans(self, low: Floats, high: Floats) -> Floats:
         # Φ is 0 in the other classes' blocks, and the centre lies between the ends.
         return np.append(1.0, (high - low) / self.scale)
 
 
-Features = Thresholds | Linear
+@dataclass(frozen=True, eq=False)
+class Gaussian(_Dense):
+    """1, and then gains · u/‖u‖ for the Nyström features u = Σ_l exp(-‖z - landmark_l‖²/bandwidth²) · components_l.
+
+    z = tanh((x - centre)/scale), so that no covariate's long tail decides the distances. The kernel's own features
+    have length 1. Restoring that keeps rows far from every landmark from all looking alike.
+    """
+
+    centre: Floats
+    scale: Floats
+    landmarks: Floats  # (m, p)
+    bandwidth: float
+    components: Floats  # (m, k)
+    gains: Floats  # (k,)
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.gains)
+
+    def patterns(self, x: Floats) -> Patterns:
+        patterns, squares = np.empty((len(self.gains), len(x))), np.sum(self.landmarks**2, axis=1)[:, None]
+        for start in range(0, len(x), _KERNEL_ROWS):
+            z = np.tanh(Linear(self.centre, self.scale).patterns(x[start : start + _KERNEL_ROWS]))
+            nearness = 2 * self.landmarks @ z - squares  # a factor that a row's kernels share cancels in u/‖u‖
+            u = self.components.T @ np.exp((nearness - nearness.max(axis=0)) / self.bandwidth**2)
+            patterns[:, start : start + _KERNEL_ROWS] = u / np.maximum(np.linalg.norm(u, axis=0), 1e-300)
+        patterns *= self.gains[:, None]
+        return patterns
+
+    def spans(self, low: Floats, high: Floats) -> Floats:
+        return np.append(1.0, 2 * self.gains)
+
+
+Features = Thresholds | Linear | Gaussian
 
 
 def choose_thresholds(x: Floats, y: Integers, count: int) -> Thresholds:
@@ -140,6 +194,21 @@ def choose_scales(x: Floats, low: Floats, high: Floats, n_rows: int) -> Linear:
     unit = (x - low) / span
     # No n values can have a smaller deviation than this floor, whatever the sample missed.
     return Linear(low + span * unit.mean(axis=0), span * np.maximum(unit.std(axis=0), (2 * n_rows) ** -0.5))
+
+
+def choose_gaussian(x: Floats, low: Floats, high: Floats, n_rows: int, count: int) -> Gaussian:
+    """At most `count` principal components of the kernel. The first rows of `x` become its landmarks."""
+    scales = choose_scales(x, low, high, n_rows)
+    scales = replace(scales, scale=_SQUASH * scales.scale)
+    landmarks = np.tanh(scales.patterns(x[:_LANDMARKS])).T
+    squares = cdist(landmarks, landmarks, "sqeuclidean")
+    bandwidth = float(np.sqrt(squares.mean() / _DECAY)) or 1.0
+    values, vectors = np.linalg.eigh(np.exp(-squares / bandwidth**2))
+    count = min(count, _MOST_COMPONENTS, math.ceil(_COMPONENTS * math.sqrt(n_rows)))
+    kept = np.flatnonzero(values > _LEAST_EIGENVALUE * values[-1])[::-1][:count]
+    components = vectors[:, kept] / np.sqrt(values[kept])
+    plain = Gaussian(scales.centre, scales.scale, landmarks, bandwidth, components, np.ones(len(kept)))
+    return replace(plain, gains=_GAIN * np.mean(plain.patterns(x[:_GAIN_ROWS]) ** 2, axis=1) ** -0.25)
 
 
 def imputed(x: Floats, medians: Floats) -> Floats:

@@ -14,7 +14,7 @@ from mcqr_dist.data.rows import Rows, Source
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.runner import Runner
 from mcqr_dist.minimax.cuts import Cuts, Point, Support, bounding_cuts, learning_cuts
-from mcqr_dist.minimax.features import Features, choose_scales, choose_thresholds, imputed
+from mcqr_dist.minimax.features import Features, choose_gaussian, choose_scales, choose_thresholds, imputed
 from mcqr_dist.minimax.model import Model
 from mcqr_dist.minimax.options import ClassifierOptions, require_size
 from mcqr_dist.minimax.program import Intervals, Maximum, maximise
@@ -122,9 +122,17 @@ def _choose_features(found: Overview, medians: Floats, n_rows: int, options: Cla
     x = imputed(found.x, medians)
     if options["features"] == "linear":
         return choose_scales(x, found.low, found.high, n_rows)
-    return choose_thresholds(
-        x, np.searchsorted(found.labels, found.y), options["max_features"] // len(found.labels) - 1
-    )
+    count = options["max_features"] // len(found.labels) - 1
+    if options["features"] == "thresholds":
+        return choose_thresholds(x, np.searchsorted(found.labels, found.y), count)
+    # Sorted before it is shuffled, so that the order of the rows changes nothing.
+    order = np.random.default_rng(options["seed"]).permutation(np.lexsort(x.T))
+    return choose_gaussian(x[order[: _spent_rows(n_rows, options) or None]], found.low, found.high, n_rows, count)
+
+
+def _spent_rows(n_rows: int, options: ClassifierOptions) -> int:
+    """For a stated confidence, Gaussian features are chosen on only so many rows, and are independent of the others."""
+    return math.isqrt(n_rows) + 1 if options["features"] == "gaussian" and options["confidence"] is not None else 0
 
 
 def _widths(features: Features, found: Overview, n_rows: int, options: ClassifierOptions) -> Floats:
@@ -133,9 +141,8 @@ def _widths(features: Features, found: Overview, n_rows: int, options: Classifie
     # Thresholds and medians come from the same rows. The Dvoretzky-Kiefer-Wolfowitz inequality gives Hoeffding's
     # width for all thresholds at once, for each class, each covariate and each side that missing values can take.
     events = len(found.labels) * max(features.size, 1 + len(found.low) + int(np.count_nonzero(found.missing)))
-    return features.spans(found.low, found.high) * math.sqrt(
-        math.log(2 * events / (1 - options["confidence"])) / (2 * n_rows)
-    )
+    hoeffding = math.sqrt(math.log(2 * events / (1 - options["confidence"])) / (2 * n_rows))
+    return features.spans(found.low, found.high) * (hoeffding + _spent_rows(n_rows, options) / n_rows)
 
 
 def _reduce(features: Features, medians: Floats, labels: np.ndarray, rows: Rows) -> tuple[Floats, Support]:

@@ -11,14 +11,14 @@ from mcqr_dist.data.rows import column_names, label_of
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, plain
 from mcqr_dist.minimax.cuts import Point
-from mcqr_dist.minimax.features import Features, Linear, Patterns, Thresholds, imputed
+from mcqr_dist.minimax.features import Features, Gaussian, Linear, Patterns, Thresholds, imputed
 from mcqr_dist.minimax.options import ClassifierOptions, classifier_options
 from mcqr_dist.minimax.program import Intervals
 from mcqr_dist.minimax.rules import probabilities
 from mcqr_dist.saved import Count, SavedEncoding, read_saved
 from mcqr_dist.text import aligned, printable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds Gaussian features. Other classifiers are still saved as 1, for earlier releases.
 _KIND = "minimax risk classifier"
 _BOUNDS = ("lower_bound", "upper_bound", "argmax_lower_bound", "argmax_upper_bound")
 
@@ -94,7 +94,8 @@ class Model:
         saved = {item.name: getattr(self, item.name) for item in fields(self)}
         saved["features"] = {item.name: getattr(self.features, item.name) for item in fields(self.features)}
         saved |= {"point": self.point._asdict(), "intervals": self.intervals._asdict()}
-        return plain({"format_version": FORMAT_VERSION, "kind": _KIND, **saved, "assumptions": self.assumptions()})
+        version = FORMAT_VERSION if isinstance(self.features, Gaussian) else 1
+        return plain({"format_version": version, "kind": _KIND, **saved, "assumptions": self.assumptions()})
 
     @classmethod
     def read(cls, path: PathLike) -> "Model":
@@ -109,6 +110,10 @@ class _SavedFeatures(TypedDict, total=False):
     thresholds: list[Floats]
     centre: Floats
     scale: Floats
+    landmarks: Floats
+    bandwidth: float
+    components: Floats
+    gains: Floats
 
 
 class _SavedPoint(TypedDict):
@@ -156,16 +161,7 @@ def _parsed(saved: _SavedClassifier) -> dict[str, object]:
     if saved["encoding"] is not None and [item["name"] for item in saved["encoding"]["covariates"]] != covariates:
         raise ValueError("its formula does not make its covariates")
     options = classifier_options(saved["options"])
-    features: Features
-    if options["features"] == "linear":
-        features = Linear(*(_finite(saved["features"], name, p) for name in ("centre", "scale")))
-        if (features.scale <= 0).any():
-            raise ValueError("a scale is not positive")
-    else:
-        cuts = saved["features"].get("thresholds", [])
-        if len(cuts) != p or not all(t.ndim == 1 and (np.diff(t, prepend=-np.inf) > 0).all() for t in cuts):
-            raise ValueError("it needs one rising list of thresholds for each covariate")
-        features = Thresholds(cuts)
+    features = _features(saved["features"], options["features"], p)
     shape = (len(classes), features.size)
     return {
         "classes": classes,
@@ -175,6 +171,24 @@ def _parsed(saved: _SavedClassifier) -> dict[str, object]:
         "intervals": Intervals(*(_finite(saved["intervals"], name, *shape) for name in Intervals._fields)),
         "options": options,
     }
+
+
+def _features(saved: _SavedFeatures, kind: str, p: int) -> Features:
+    if kind == "thresholds":
+        cuts = saved.get("thresholds", [])
+        if len(cuts) != p or not all(t.ndim == 1 and (np.diff(t, prepend=-np.inf) > 0).all() for t in cuts):
+            raise ValueError("it needs one rising list of thresholds for each covariate")
+        return Thresholds(cuts)
+    centre, scale = (_finite(saved, name, p) for name in ("centre", "scale"))
+    if (scale <= 0).any():
+        raise ValueError("a scale is not positive")
+    if kind == "linear":
+        return Linear(centre, scale)
+    m, k = np.size(saved.get("landmarks", ())) // max(p, 1), np.size(saved.get("gains", ()))
+    if not 0 < (bandwidth := saved.get("bandwidth", 0.0)) < 1e100:
+        raise ValueError("its bandwidth is not a positive number")
+    landmarks, components = _finite(saved, "landmarks", m, p), _finite(saved, "components", m, k)
+    return Gaussian(centre, scale, landmarks, bandwidth, components, _finite(saved, "gains", k))
 
 
 def _finite(saved: Mapping[str, object], name: str, *shape: int) -> Floats:

@@ -13,12 +13,13 @@ class ClassifierOptions(TypedDict, total=False):
     """Everything that defines a classifier apart from the data. docs/classifier.md describes each key."""
 
     features: Annotated[
-        Literal["thresholds", "linear"], Option("thresholds", "Splits of one covariate at a time, or the covariates.")
+        Literal["thresholds", "linear", "gaussian"],
+        Option("thresholds", "Splits of one covariate at a time, the covariates, or a Gaussian kernel's features."),
     ]
-    max_features: Annotated[int, Option(400, "The most threshold features, over all classes.")]
+    max_features: Annotated[int, Option(400, "The most threshold or Gaussian features, over all classes.")]
     width: Annotated[float, Option(0.25, "Expectations lie within this over √n of the means; 0 takes them as exact.")]
     confidence: Annotated[float | None, Option(None, "Use Hoeffding's width at this confidence.", "P")]
-    seed: Annotated[int, Option(0, "Seed for the sample that places the thresholds on large data.")]
+    seed: Annotated[int, Option(0, "Seed for the rows that the features are chosen on.")]
     max_passes: Annotated[int, Option(2000, "Give up after this many passes for one bound.")]
     allow_missing_chunks: Annotated[bool, Option(False)]  # the default for the reading option of that name
 
@@ -42,7 +43,7 @@ def require_size(options: ClassifierOptions, covariates: int, classes: int) -> N
     if options["features"] == "linear" and (count := classes * (covariates + 1)) > MAX_FEATURES:
         raise InputError(
             f"{covariates:,} covariates and {classes} classes make {count:,} linear features, and the limit is "
-            f"{MAX_FEATURES:,}. Use threshold features or fewer covariates."
+            f"{MAX_FEATURES:,}. Use threshold or Gaussian features, or fewer covariates."
         )
-    if options["features"] == "thresholds" and (most := options["max_features"]) < 2 * classes:
+    if options["features"] != "linear" and (most := options["max_features"]) < 2 * classes:
         raise InputError(f"{classes} classes need max_features of at least {2 * classes}, not {most}.")
