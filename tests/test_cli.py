@@ -35,7 +35,7 @@ def test_a_terminal_shows_live_progress_and_a_labelled_table(store):
     text = screen.decode()
     assert status == 0
     assert "\x1b[2K" in text
-    assert any(line.split()[:2] == ["y2", "x3"] for line in text.splitlines())
+    assert any(line.startswith("x3 ") for line in text.partition("y2:")[2].splitlines())
 
 
 def test_an_unconverged_fit_exits_3_and_is_still_written(store, tmp_path):

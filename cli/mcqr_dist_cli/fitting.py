@@ -57,14 +57,13 @@ def summary(
 ) -> None:
     """Print a saved fit's coefficients beside least squares, or several fits side by side."""
     from mcqr_dist.results.side_by_side import titles_of
-    from mcqr_dist.results.tables import render
 
     if verbose and (len(fits) > 1 or style == "csv"):
         raise click.UsageError("--verbose describes one fit in words, so it cannot go with several or with CSV.")
     restated = level is not None or interval is not None
     loaded = [fit.with_intervals(level, interval) if restated else fit for fit in map(load_fit, fits)]
     if len(loaded) == 1:
-        click.echo(render(loaded[0], style, verbose))
+        click.echo(loaded[0].summary(style, verbose=verbose))
     else:
         click.echo(mcqr_dist.table(*loaded, names=titles_of(fits), format=style, intervals=restated))
 

@@ -72,9 +72,7 @@ def finish(
     if as_json:
         click.echo(result.to_json().rstrip() if isinstance(result, Mapping) else json_text(result.to_dict()))
     elif isinstance(result, mcqr_dist.Fit):
-        from mcqr_dist.results.tables import render
-
-        click.echo(render(result, "table", verbose))
+        click.echo(result.summary(verbose=verbose))
     else:
         click.echo(result.summary())
     if not result.converged:

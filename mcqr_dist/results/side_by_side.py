@@ -72,7 +72,9 @@ def _figures(fits: list[Record]) -> dict[_Label, list[list[float] | None]]:
     for at, fit in enumerate(fits):
         columns = tables.columns(fit)
         for response, term, *figures in zip(*(columns[name] for name in ("response", "term", *_FIGURES)), strict=True):
-            found.setdefault(response, {}).setdefault(term, [None] * len(fits))[at] = figures
+            terms = found.setdefault(response, {})
+            if tables.is_listed(fit, term):
+                terms.setdefault(term, [None] * len(fits))[at] = figures
     for at, fit in enumerate(fits):
         for response, share in zip(fit.responses, () if fit.r_squared is None else fit.r_squared, strict=False):
             if np.isfinite(share):
@@ -115,9 +117,14 @@ def _notes(models: dict[str, Record], intervals: bool) -> list[str]:
     notes = [
         text if len(titles) == len(models) else f"For {', '.join(titles)}: {text}" for text, titles in said.items()
     ]
-    if len({(fit.n_rows, str(fit.options.get("weights"))) for fit in models.values()}) > 1:
-        notes.append("The models differ in their rows or weights, so their R-squared cannot be compared.")
+    samples = {str((fit.n_rows, fit.options.get("weights"), _absorbed(fit))) for fit in models.values()}
+    if len(samples) > 1:
+        notes.append("The models differ in their rows, weights or absorbed effects, so do not compare their R-squared.")
     return notes
+
+
+def _absorbed(fit: Record) -> list[str]:
+    return sorted(factor["name"] for factor in fit.absorbed or ())
 
 
 def _csv(models: dict[str, Record]) -> str:

@@ -35,6 +35,11 @@ def columns(fit: Record) -> dict[str, list[str] | list[float]]:
     return labels | {name: values.tolist() for name, values in numbers.items()}
 
 
+def is_listed(fit: Record, term: str) -> bool:
+    """Beside absorbed effects the intercept only centres them, so tables for reading leave it out."""
+    return not (fit.absorbed and term == INTERCEPT)
+
+
 def shown(error: float, *values: float) -> list[str]:
     """Values to the digits that their standard error warrants. One that is missing is blank."""
     places = 2 - int(np.floor(np.log10(error))) if 0 < error < np.inf else 99
@@ -50,6 +55,8 @@ def cells(fit: Record) -> list[list[str]]:
     percent = f"{100 * fit.level:g}%"
     rows = [["response", "term", "estimate", "std error", f"{percent} lower", f"{percent} upper", "p", "least squares"]]
     for response, term, estimate, error, lower, upper, p, linear in zip(*columns(fit).values(), strict=True):
+        if not is_listed(fit, term):
+            continue
         *figures, beside = shown(error, estimate, error, lower, upper, linear)
         rows.append([response, term, *figures, "" if np.isnan(p) else "<0.001" if p < 0.001 else f"{p:.3f}", beside])
     return rows
@@ -69,6 +76,12 @@ def basis(fit: Record) -> list[str]:
             f"Chosen: {len(fit.selected):,} of {len(fit.covariates):,} covariates. Only terms named with --always "
             "have errors and intervals, since selection spoils the others."
         )
+    if fit.absorbed:
+        factors = (f"{factor['name']} ({factor['n_levels']:,} levels)" for factor in fit.absorbed)
+        lines.append(f"Absorbed effects: {', '.join(factors)}. R-squared is within their levels.")
+    if fit.adaptive is not None:
+        p = fit.adaptive["p_value"]
+        lines.append(f"Reference: learnt. Test that the Gaussian one gives the same slopes: p = {p:.2g}.")
     return [*lines, f"Standard errors: {fit.errors['description']}. Intervals: {fit.errors['interval']}."]
 
 
@@ -83,10 +96,9 @@ def facts(fit: Record, verbose: bool = False) -> list[str]:
     ]
     if shares := explained(fit):
         lines.append(f"Robust R-squared: {', '.join(f'{share} for {name}' for name, share in shares.items())}.")
-    lines.append(
-        "A slope is how far the responses shift for one unit of its term. "
-        "The intercept is a median of what remains, not a mean."
-    )
+    lines.append("A slope is how far the responses shift for one unit of its term.")
+    if not fit.absorbed:
+        lines.append("The intercept is a median of what remains, not a mean.")
     return lines + _solver_facts(fit) * verbose
 
 
@@ -97,8 +109,9 @@ def _solver_facts(fit: Record) -> list[str]:
         f"loss {fit.loss:.6g}, moment residual {check['moment_residual']:.2g} standard errors, "
         f"marginal error {check['marginal_residual']:.2g}, duality gap {check['duality_gap']:.2g}.",
         *(
-            f"Loss term for {', '.join(term['responses'])}: {term['points']:,} reference points, "
-            f"resolution {term['resolution']:.2g}, smoothing {term['smoothing']:.2g}."
+            f"Loss term for {', '.join(term['responses'])}: "
+            + (f"{term['points']:,} reference points, " if term["points"] else "a round reference, ")
+            + f"resolution {term['resolution']:.2g}, smoothing {term['smoothing']:.2g}."
             for term in fit.terms or ()
         ),
     ]
