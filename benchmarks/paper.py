@@ -22,6 +22,7 @@ STYLES = {
     "least squares": {"color": "#777777", "marker": "x"},
     "MCQR, the paper's settings": {"color": "#5aa9e6", "marker": "o", "linestyle": "--"},
 }
+COMPARED = ("mcqr", "coordinatewise_cqr", "spatial_quantile", "least_squares")
 PUBLISHED = {  # at n = 600, d = 2, p = 7, read off Figure 2 to about 0.1, in the order of STYLES
     "gaussian": (-3.8, -3.8, -3.5, -3.8),
     "t2": (-3.05, -3.15, -3.35, -1.75),
@@ -35,8 +36,8 @@ def trial(n, d, p, noise, share, seed):
     design = Design(p, d, noise, share)
     data = design.draw(n, seed)
     rivals = mcqr_dist.compare(data, tol=TOL)
-    estimates, converged = [*rivals.coef.values()], rivals.converged
-    if n <= max(SIZES):
+    estimates, converged = [rivals.coef[name] for name in COMPARED], rivals.converged
+    if n <= max(SIZES):  # without standardising no row is set aside either, so this is the paper's estimator
         settings = {"reference": "iid-gaussian", "reference_size": n, "standardize": False}
         fit = mcqr_dist.fit(data, tol=TOL, seed=seed, **settings)
         estimates, converged = [*estimates, fit.coef], converged and fit.converged
@@ -80,7 +81,9 @@ if __name__ == "__main__":
         draw("paper-figure-2.png", by_size, 4, SIZES, "rows")
         tabulate("600 rows", {title: errors[-1] for title, errors in by_size.items()})
         for noise, published in PUBLISHED.items():
-            gaps = by_size[f"{noise}, d = 2, p = 7"][-1][:3] - published[:3]
+            errors = by_size[f"{noise}, d = 2, p = 7"][-1]
+            gaps, own = errors[:3] - published[:3], errors[4] - published[0]
+            target(f"{noise}: the paper's estimator less its published value", own, abs(own) <= 0.25)
             target(f"{noise}: the default less the published MCQR", gaps[0], gaps[0] <= 0.25)
             target(f"{noise}: the robust rivals' largest distance", (off := np.abs(gaps[1:]).max()), off <= 0.25)
 

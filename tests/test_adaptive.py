@@ -5,6 +5,7 @@ import pytest
 from scipy.optimize import minimize
 
 import mcqr_dist
+from mcqr_dist.solvers import adaptation
 from mcqr_dist.transport.norms import match_round, simplex
 from mcqr_dist.transport.profiles import KNOTS, MIDDLE, PLACES
 from mcqr_dist.transport.score_matching import Score, best_score, score_moments, softened_norm
@@ -157,6 +158,22 @@ def test_exact_blocks_use_the_learnt_reference():
     assert (fit.stage, fit.converged) == ("blocks", True)
     assert variance_against_gaussian(fit) < 0.5
     assert apart(fit, coef) < 3.5
+
+
+@pytest.mark.parametrize(("noise", "d"), [("pareto", 2), ("t2", 3)])
+def test_refits_learn_the_reference_again_and_scatter_as_the_sandwich_says(monkeypatch, noise, d):
+    learnt = []
+    monkeypatch.setattr(adaptation, "best_score", lambda *given: learnt.append(best_score(*given)) or learnt[-1])
+    x, y, _ = draw(1500, d=d, noise=noise)
+    boot = mcqr_dist.bootstrap((x, y), reference="adaptive", replicates=30, kind="refit")
+    assert len({score.information for score in learnt}) > 30
+    assert boot.bootstrap["failed"] == []
+    assert np.mean(boot.std_error / adaptive((x, y)).std_error) == pytest.approx(1, abs=0.2)
+
+
+def test_the_estimator_takes_the_option():
+    x, y, _ = draw(500, noise="banana")
+    assert mcqr_dist.MCQRRegressor(reference="adaptive").fit(x, y).coef_ == pytest.approx(adaptive((x, y)).coef)
 
 
 def test_the_fit_is_saved_whole_and_its_regions_hold_their_share(tmp_path):

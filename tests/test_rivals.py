@@ -41,6 +41,32 @@ def test_the_rivals_match_independent_solvers(noise):
         assert np.max(np.abs(found.coef[name] - coef) / found.fit.std_error) < 0.01, name
 
 
+def test_least_squares_gets_the_usual_errors_for_groups():
+    x, y, _ = draw(3000, noise="gaussian")
+    groups = np.arange(3000) // 10
+    x, y = x + x[groups * 10] + 3, 1e3 * (y + y[groups * 10])
+    design = np.c_[np.ones(3000), x]
+    moves = np.linalg.pinv(design)[1:] * (y - design @ np.linalg.lstsq(design, y)[0]).T[:, None]
+    expected = np.linalg.norm(moves.reshape(2, 3, 300, 10).sum(axis=-1), axis=-1)
+    found = mcqr_dist.compare((x, y), groups=groups).std_errors["least_squares"]
+    assert found == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize(("d", "spatial", "data_sets"), [(1, np.pi / 2, 16), (2, 4 / np.pi, 1)])
+def test_each_method_has_its_known_variance_on_gaussian_noise(d, spatial, data_sets):
+    """A median's variance rests on a density, which one data set gives only to a tenth."""
+    variances = []
+    for seed in range(data_sets):
+        x, y, _ = draw(20_000, d=d, noise="gaussian", seed=seed)
+        found, linear = mcqr_dist.compare((x, y), reference="adaptive"), np.diag(np.linalg.inv(np.cov(x.T))) / len(x)
+        variances.append([np.mean(error**2 / linear) for error in found.std_errors.values()])
+    assert [*found.std_errors] == ["mcqr", "coordinatewise_cqr", "spatial_quantile", "least_squares", "adaptive"]
+    assert np.mean(variances, axis=0) == pytest.approx([1.02, 1.05, spatial, 1, 1.02], rel=0.08)
+    assert found.fit.adaptive is None
+    assert np.array_equal(found.coef["adaptive"], mcqr_dist.fit((x, y), reference="adaptive").coef)
+    assert max(map(len, found.summary().splitlines())) <= 80
+
+
 def test_compare_runs_on_partitions(tmp_path, client):
     x, y, coef = draw(70_000, noise="gaussian")
     store = write_store(tmp_path / "d.zarr", x, y, 10_000)

@@ -8,7 +8,6 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
 from mcqr_dist.inference.agreement import Agreement, agreement
 from mcqr_dist.inference.calibration import deferred_transport
-from mcqr_dist.inference.sandwich import infer
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.terms import Term
@@ -42,8 +41,8 @@ def fit_adaptively(
         status, passes = worst(first.status, solution.status), first.passes + solution.passes
         solution = replace(solution, status=status, passes=passes, history=first.history + solution.history)
     dataset.report(Progress("standard errors"))
-    fit = build_fit(dataset, problem, solution, infer(problem, solution), options)
     found = agreement((first_problem, first), (problem, solution))
+    fit = build_fit(dataset, problem, solution, found.errors, options)
     adaptive = {
         "references": [_saved(term, share) for term, share in zip(problem.terms, asymmetry, strict=True)],
         "gaussian_coef": found.coef,
@@ -56,8 +55,12 @@ def fit_adaptively(
         for term, end in zip(first_problem.terms, first.terms, strict=True)
     ]
     transport = deferred_transport(first_problem, replace(first, terms=ranked, centre=solution.centre))
+    terms = [
+        saved if term.profile is None else saved | {"points": 0, "smoothing": 0.0, "error_smoothing": 0.0}
+        for saved, term in zip(fit.terms or [], problem.terms, strict=True)
+    ]
     notes = fit.notes + _notes(fit, found, asymmetry)
-    return replace(fit, adaptive=plain(adaptive), transport=transport, notes=notes), problem, solution
+    return replace(fit, adaptive=plain(adaptive), transport=transport, terms=terms, notes=notes), problem, solution
 
 
 def _saved(term: Term, asymmetry: float | None) -> SavedReference:

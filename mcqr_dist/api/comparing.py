@@ -1,21 +1,26 @@
 """`compare`."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
+from mcqr_dist.api.adapting import fit_adaptively
 from mcqr_dist.api.fitting import announced, fit_dataset, opened
 from mcqr_dist.errors import InputError
-from mcqr_dist.model.problem import prepare
-from mcqr_dist.options import FitOptions, fit_options, require_between
-from mcqr_dist.progress import Listener, silent
+from mcqr_dist.inference.sandwich import infer, m_estimate_errors
+from mcqr_dist.model.dataset import Dataset
+from mcqr_dist.model.problem import Problem, prepare
+from mcqr_dist.options import MAX_ADAPTIVE_COEFFICIENTS, FitOptions, fit_options, is_adaptive, require_between
+from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.results.comparison import Comparison
-from mcqr_dist.solvers.rivals import coordinatewise_cqr, spatial_quantile
+from mcqr_dist.results.fit import Fit
+from mcqr_dist.solvers.rivals import coordinatewise_cqr, least_squares, spatial_quantile
+from mcqr_dist.solvers.solve import Solution
 
 
 def compare(
-    data: Any,
+    data: object,
     formula: str | None = None,
     *,
     spatial_level: float = 0.0,
@@ -23,8 +28,9 @@ def compare(
     progress: Listener = silent,
     **options: Unpack[FitOptions],
 ) -> Comparison:
-    """Fit MCQR, coordinate-wise composite quantile regression, spatial quantile regression and least squares.
+    """Fit MCQR as given and under a learnt reference, and its three rivals, each with standard errors.
 
+    They are coordinate-wise composite quantile regression, spatial quantile regression and least squares.
     The spatial quantile lies `spatial_level` (0 for the median, below 1) out along `direction` (d,).
     Everything else is as for `fit`.
     """
@@ -41,10 +47,35 @@ def compare(
         towards = np.ones(d) if direction is None else np.asarray(direction, float)
         if towards.shape != (d,) or not 0 < np.linalg.norm(towards) < np.inf:
             raise InputError(f"The direction needs {d} numbers, one for each response and not all zero.")
-        fit, problem, _ = fit_dataset(dataset, model)
+        fit, problem, solution = fit_dataset(dataset, model | {"reference": None} if is_adaptive(model) else model)
+        adaptive = _adaptive_fit(dataset, problem, solution, model)
         if problem.kept_weight < 1:  # the rivals are as published, on all rows
-            problem = prepare(dataset, model | {"keep_all_rows": True})
-        composite, first = coordinatewise_cqr(problem, dataset.report)
-        spatial, second = spatial_quantile(problem, spatial_level * towards / np.linalg.norm(towards), dataset.report)
-    rivals = {"coordinatewise_cqr": composite, "spatial_quantile": spatial, "least_squares": fit.least_squares[:, 1:]}
-    return Comparison(announced(fit), {"mcqr": fit.coef, **rivals}, fit.converged and first == second == "converged")
+            problem = prepare(dataset, problem.options | {"keep_all_rows": True})
+        scaled, composite = coordinatewise_cqr(problem, dataset.report)
+        spatial = spatial_quantile(problem, spatial_level * towards / np.linalg.norm(towards), dataset.report)
+        linear = least_squares(problem)
+        dataset.report(Progress("standard errors"))
+        rivals = {
+            "coordinatewise_cqr": (
+                scaled.in_data_units(composite.slopes, composite.centre),
+                infer(scaled, composite).std_error,
+            ),
+            "spatial_quantile": (spatial.estimates, m_estimate_errors(spatial.problem, spatial.score, spatial.hessian)),
+            "least_squares": (linear.estimates, m_estimate_errors(linear.problem, linear.score, linear.hessian)),
+        }
+    found = {"mcqr": (fit.estimates, fit.all_std_errors), **rivals}
+    converged = fit.converged and composite.status == spatial.status == "converged"
+    if adaptive is not None:
+        found["adaptive"], converged = (adaptive.estimates, adaptive.all_std_errors), converged and adaptive.converged
+    coef, errors = ({name: pair[part][:, 1:] for name, pair in found.items()} for part in (0, 1))
+    return Comparison(announced(fit), adaptive, coef, errors, converged)
+
+
+def _adaptive_fit(dataset: Dataset, problem: Problem, solution: Solution, model: FitOptions) -> Fit | None:
+    """It goes on from the fit at hand, if that is under the default reference."""
+    if solution.slopes.size > MAX_ADAPTIVE_COEFFICIENTS:
+        return None
+    options: FitOptions = model | {"reference": "adaptive", "standardize": True}
+    if model["standardize"] and problem.options["reference"] is None:
+        return fit_adaptively(dataset, problem, solution, options)[0]
+    return fit_dataset(dataset, options)[0]

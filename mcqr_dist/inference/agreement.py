@@ -8,7 +8,8 @@ from scipy.linalg import block_diag
 from scipy.special import stdtr
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.inference.sandwich import infer
+from mcqr_dist.inference.bread import curvature_noise
+from mcqr_dist.inference.sandwich import Sandwich, infer
 from mcqr_dist.model.pilot import PilotFit, Residuals
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.solvers.solve import Solution
@@ -25,6 +26,7 @@ class Agreement(NamedTuple):
     std_error: Floats  # of that
     gaps: Floats  # the second fit's slopes less those, in standard errors of that difference
     p_value: float  # of the largest gap, with Bonferroni's correction
+    errors: Sandwich  # of the second fit, which then needs no pass of its own
 
 
 def agreement(first: Solved, second: Solved) -> Agreement:
@@ -36,8 +38,19 @@ def agreement(first: Solved, second: Solved) -> Agreement:
     correlation = np.diagonal(errors.correlation, d * (1 + p)).reshape(d, 1 + p)[:, 1:]
     ratio = other_error / error
     gaps = (other - coef) / error / np.sqrt(1 + ratio**2 - 2 * correlation * ratio + _SLACK**2)
-    chances = 2 * stdtr(errors.degrees_of_freedom, -np.abs(gaps[np.isfinite(gaps)]))
-    return Agreement(coef, error, gaps, float(np.min(chances * len(chances), initial=1.0)))
+    chances = 2 * stdtr(errors.noise.degrees[d:, 1:], -np.abs(gaps))[np.isfinite(gaps)]
+    p_value = float(np.min(chances * len(chances), initial=1.0))
+    return Agreement(coef, error, gaps, p_value, _second_half(errors, *second))
+
+
+def _second_half(errors: Sandwich, problem: Problem, solution: Solution) -> Sandwich:
+    d, half = len(solution.centre), len(errors.correlation) // 2
+    curvature = curvature_noise(problem, solution, [wide.schur_complement()[1] for wide in solution.wide])
+    return errors._replace(
+        std_error=errors.std_error[d:],
+        correlation=errors.correlation[half:, half:].copy(),
+        noise=errors.noise._replace(degrees=errors.noise.degrees[d:], curvature=curvature),
+    )
 
 
 def _stacked(first: Solved, second: Solved) -> Solved:

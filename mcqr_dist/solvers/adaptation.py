@@ -25,6 +25,7 @@ from mcqr_dist.progress import Listener, Progress
 from mcqr_dist.solvers.semidual import PriceQuery, SmoothedSolution
 from mcqr_dist.solvers.solve import Solution, solve
 from mcqr_dist.solvers.stopping import TermSolution
+from mcqr_dist.transport.binning import binned, nodes
 from mcqr_dist.transport.norms import simplex
 from mcqr_dist.transport.references import mirror_images
 from mcqr_dist.transport.score_matching import Score, ScoreMoments, best_score, score_moments, softened_norm
@@ -59,10 +60,27 @@ class Lesson:
         return np.sqrt(self.term.dim) if self.cells is None else 1.0
 
     def residuals(self, rows: Residuals) -> Floats:
-        return (rows.y[self.term.columns] - self.slopes @ rows.z - self.centre[:, None]) / self.unit
+        residuals = -self.slopes @ rows.z
+        residuals += rows.y[self.term.columns]
+        residuals -= self.centre[:, None]
+        residuals *= 1 / self.unit
+        return residuals
+
+
+@dataclass(frozen=True)
+class GridQuery:
+    lesson: Lesson
+
+    def __call__(self, rows: Residuals) -> Floats:
+        return binned(self.lesson.residuals(rows), rows.weights)
+
+
+@dataclass(frozen=True)
+class MomentQuery:
+    lesson: Lesson
 
     def __call__(self, rows: Residuals) -> ScoreMoments:
-        return score_moments(self.residuals(rows), rows.weights, self.directions)
+        return score_moments(self.lesson.residuals(rows), rows.weights, self.lesson.directions)
 
 
 @dataclass(frozen=True)
@@ -148,7 +166,11 @@ def _information(lessons: Sequence[Lesson], scores: Sequence[Score]) -> float:
 
 
 def _score(lesson: Lesson, n: float) -> Search[Score]:
-    moments = yield from ask(lesson)
+    if (k := lesson.term.dim) <= 2:  # binning a row is ten times as fast as adding its moments
+        grid = yield from ask(GridQuery(lesson))
+        moments = score_moments(*nodes(grid, k), lesson.directions)
+    else:
+        moments = yield from ask(MomentQuery(lesson))
     return best_score(moments, lesson.directions, n, lesson.term.step / lesson.unit)
 
 

@@ -1,8 +1,10 @@
-"""The paper's robust rivals, on an MCQR fit's partitions. Each returns slopes (d, p) and why it stopped."""
+"""The paper's robust rivals, on an MCQR fit's partitions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +18,25 @@ from mcqr_dist.options import ModelOptions, completed
 from mcqr_dist.progress import Listener, Progress
 from mcqr_dist.solvers.intercept import LocationQuery, LocationSums
 from mcqr_dist.solvers.newton import Evaluation, minimise
-from mcqr_dist.solvers.solve import solve
+from mcqr_dist.solvers.solve import Solution, solve
 from mcqr_dist.solvers.stopping import Status
+from mcqr_dist.transport.norms import norm_hessian
 
 QUANTILES = 19  # as Zou and Yuan recommend
 
 _FIRST_SOFTENING, _MOST_LAST_SOFTENING = 0.3, 1e-3  # whitened; it falls tenfold at each stage
 _ROUGH_TOL = 0.1  # for the stages before the last
+_BANDWIDTH = 2.0  # times n^(-1/3): the Hessian's softening, about the window of Hall and Sheather (1988) for a median
+
+
+class MEstimate(NamedTuple):
+    """A root of Σ w·score ⊗ (1, z) over the problem's rows, with what its standard errors need."""
+
+    estimates: Floats  # (d, 1 + p), in the data's units
+    problem: Problem
+    score: Callable[[Residuals], Floats]  # (d, n)
+    hessian: Floats  # in the whitened centre and slopes
+    status: Status
 
 
 @dataclass(frozen=True)
@@ -36,21 +50,22 @@ class SpatialQuery:
     def __call__(self, rows: Residuals) -> LocationSums:
         return add_all(*(self._sums(slab) for slab in slabs(rows, self.coefficients.size)))
 
+    def score(self, rows: Residuals) -> Floats:
+        return self._signs(rows)[0] + self.tilt[:, None]
+
+    def _signs(self, rows: Residuals) -> tuple[Floats, Floats]:
+        location = Location(slice(None), self.softening)
+        return LocationQuery(location, self.coefficients[:, 1:], self.coefficients[:, 0]).signs(rows)
+
     def _sums(self, rows: Residuals) -> LocationSums:
-        signs, distances = LocationQuery(
-            Location(slice(None), self.softening), self.coefficients[:, 1:], self.coefficients[:, 0]
-        ).signs(rows)
-        design = np.vstack([np.ones(len(rows)), rows.z])
+        signs, distances = self._signs(rows)
         value = (rows.weights * distances) @ (1 + self.tilt @ signs)
-        gradient = -((signs + self.tilt[:, None]) * rows.weights) @ design.T
-        design *= np.sqrt(rows.weights / distances)
-        radial = (signs[:, None] * design).reshape(-1, len(rows))
-        return LocationSums(
-            float(value), gradient.ravel(), np.kron(np.eye(len(signs)), design @ design.T) - radial @ radial.T
-        )
+        gradient = -((signs + self.tilt[:, None]) * rows.weights) @ np.vstack([np.ones(len(rows)), rows.z]).T
+        hessian = norm_hessian(signs, rows.z, rows.weights / distances, np.zeros(len(rows)))
+        return LocationSums(float(value), gradient.ravel(), hessian)
 
 
-def coordinatewise_cqr(problem: Problem, listener: Listener) -> tuple[Floats, Status]:
+def coordinatewise_cqr(problem: Problem, listener: Listener) -> tuple[Problem, Solution]:
     """Composite quantile regression of each response at the levels k/20.
 
     Minimised over its quantiles, that loss is the transport loss to 20 equally spaced points, so this is
@@ -60,11 +75,23 @@ def coordinatewise_cqr(problem: Problem, listener: Listener) -> tuple[Floats, St
     levels = completed(ModelOptions, {"reference": "cube", "reference_size": QUANTILES + 1})
     terms = make_terms(levels, np.zeros((d, d)), n_fine=0)
     scaled = problem.scaled_by(scales_of(problem.pilot.whitener), terms)
-    solution = solve(replace(scaled, n_distinct=problem.n_effective), None, listener)
-    return scaled.in_data_units(solution.slopes, solution.centre)[:, 1:], solution.status
+    scaled = replace(scaled, options=problem.options | {"method": "auto"})
+    return scaled, solve(scaled, None, listener)
 
 
-def spatial_quantile(problem: Problem, tilt: Floats, listener: Listener) -> tuple[Floats, Status]:
+def least_squares(problem: Problem) -> MEstimate:
+    """The problem must have all its rows, over which (1, z) is orthonormal."""
+    estimates, pilot = problem.moments.least_squares(problem.covariates.columns), problem.pilot
+    centre = pilot.whitener @ (estimates[:, 0] + estimates[:, 1:] @ problem.basis.mean - pilot.centre)
+    slopes = np.linalg.solve(problem.basis.whitener.T, (pilot.whitener @ (estimates[:, 1:] - pilot.slopes)).T).T
+    return MEstimate(estimates, problem, partial(_residuals, centre, slopes), np.eye(estimates.size), "converged")
+
+
+def _residuals(centre: Floats, slopes: Floats, rows: Residuals) -> Floats:
+    return rows.y * (1 + rows.stretch) - centre[:, None] - slopes @ rows.z
+
+
+def spatial_quantile(problem: Problem, tilt: Floats, listener: Listener) -> MEstimate:
     """Minimise the mean of ‖r‖ + tilt·r in the responses' own units. With no tilt it is the spatial median."""
     (d, p), options, passes = problem.pilot.slopes.shape, problem.options, count(1)
     scaled = problem.scaled_by(np.full(d, np.linalg.norm(problem.pilot.colour(), 2)), [])
@@ -85,4 +112,7 @@ def spatial_quantile(problem: Problem, tilt: Floats, listener: Listener) -> tupl
         [(end, status)] = scaled.rows.run([search])
         point, metric = end.point, metric / 2 + end.hessian
     coefficients = point.reshape(d, 1 + p)
-    return scaled.in_data_units(coefficients[:, 1:], coefficients[:, 0])[:, 1:], status
+    query = SpatialQuery(coefficients, tilt, last)
+    hessian = scaled.rows.total(replace(query, softening=_BANDWIDTH * problem.n_distinct ** (-1 / 3))).hessian
+    estimates = scaled.in_data_units(coefficients[:, 1:], coefficients[:, 0])
+    return MEstimate(estimates, scaled, query.score, hessian, status)

@@ -20,10 +20,11 @@ PLACES = SPAN * _FINITE / np.sqrt(1 - _FINITE**2)
 def look_up(profile: Floats, at: Floats) -> Floats:
     """The profile's values (n,) at the places (n,)."""
     values = np.empty(len(at))
+    for i in range(len(at)):  # a loop of its own can use vectors
+        values[i] = (at[i] / np.sqrt(at[i] ** 2 + SPAN**2) + 1) * MIDDLE
     for i in range(len(at)):
-        place = (at[i] / np.sqrt(at[i] ** 2 + SPAN**2) + 1) * MIDDLE
-        knot = min(int(place), BINS - 1)
-        values[i] = profile[knot] + (place - knot) * (profile[knot + 1] - profile[knot])
+        knot = np.uint32(min(values[i], BINS - 1))
+        values[i] = profile[knot] + (values[i] - knot) * (profile[knot + 1] - profile[knot])
     return values
 
 
