@@ -1,11 +1,14 @@
 """Whether 90% regions and prediction intervals hold 90% of new rows, overall and along x, and how large they are.
 
-Usage: python -m benchmarks.regions [FOLDER with diamonds.csv.gz, flights.csv.gz and k401.csv]
+Set DATA to a folder with diamonds.csv.gz, flights.csv.gz and k401.csv to include real data.
 
 Sizes are relative to a region that is the same at every x, calibrated on the same rows.
 """
 
+import os
 from dataclasses import replace
+from itertools import product
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -14,7 +17,22 @@ from scipy.stats import multivariate_t
 
 import mcqr_dist
 from benchmarks.common import header, row, target
+from benchmarks.studies import study
+from mcqr_dist.data.simulation import Design
 
+NOISES = ("gaussian", "t2", "pareto", "banana")
+SHAPES = {  # rows, p and d, with a share of the repetitions
+    (30, 3, 1): 1,
+    (30, 3, 2): 1,
+    (100, 3, 2): 0.5,
+    (172, 100, 1): 0.2,
+    (172, 100, 2): 0.2,
+    (300, 40, 2): 0.2,
+    (1000, 5, 1): 0.2,
+    (1000, 5, 2): 0.2,
+    (1000, 5, 4): 0.1,
+    (20_000, 5, 2): 0.1,
+}
 REAL = (
     ("diamonds", "price ~ carat + cut + color + clarity"),
     ("diamonds", "log(price) ~ log(carat) + cut + color + clarity"),
@@ -77,3 +95,37 @@ def real(folder, seeds):
             worst, largest = max(worst, np.abs(shares - 90).max()), max(largest, size)
     target("every fifth within 4 points of 90%", worst, worst <= 4)
     target("regions no larger than flat ones", largest, largest <= 1)
+
+
+def trial(n, p, d, noise, fanned, seed):
+    """The percentages of new rows in the region and in the intervals, the region's relative size, and any ramps."""
+    design = Design(p, d, noise, seed=seed)
+    x, y = design.draw(n + 4000)
+    if fanned:
+        y += (y - x @ design.coef.T) * (np.exp(x[:, :1] / 2) - 1)
+    fit, new = mcqr_dist.fit((x[:n], y[:n])), (x[n:], y[n:])
+    shares, follows = by_fifths(fit, new).mean(axis=(1, 2)), "spread" in fit.transport
+    size = np.divide(*(volume(one, new) for one in fitted_twice((x[:n], y[:n])))) if follows else 1
+    return *shares, size, follows
+
+
+def simulated(repeat):
+    header("rows", "p", "d", "noise", "spread", "region, %", "intervals, %", "region size", "follows x, %")
+    lowest, furthest, largest = 100.0, 0.0, 0.0
+    for (n, p, d), noise, fanned in product(SHAPES, NOISES, (False, True)):
+        if (noise == "banana" and d == 1) or (fanned and noise != "t2"):
+            continue
+        region, intervals, size, follows = repeat(trial, n, p, d, noise, fanned, share=SHAPES[n, p, d]).mean(axis=0)
+        row(n, p, d, noise, "exp(x/2)" if fanned else "flat", region, intervals, size, 100 * follows)
+        lowest, largest = min(lowest, region, intervals), max(largest, 0 if fanned else size)
+        furthest = max(furthest, abs(region - 90), abs(intervals - 90)) if n >= 1000 else furthest
+    target("within 2 points of 90% from 1,000 rows", furthest, furthest <= 2)
+    target("at least 87% everywhere", lowest, lowest >= 87)
+    target("at most 3% larger on noise that ignores x", largest, largest <= 1.03)
+
+
+if __name__ == "__main__":
+    if folder := os.environ.get("DATA"):
+        real(Path(folder), range(1000, 1005))
+    with study(__doc__, 200) as repeat:
+        simulated(repeat)
