@@ -9,8 +9,9 @@ from scipy.linalg import solve_triangular
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.threads import single_blas_thread
+from mcqr_dist.inference.outlines import by_term, can_be_shaped, matched_prices
 from mcqr_dist.inference.pursuit import Offer, learn_spread
-from mcqr_dist.inference.regions import Region, by_term, can_be_shaped, matched_prices
+from mcqr_dist.inference.regions import Region
 from mcqr_dist.inference.spread import Spread
 from mcqr_dist.model.design import Basis
 from mcqr_dist.model.pilot import PilotFit, Residuals, whitened
@@ -19,7 +20,7 @@ from mcqr_dist.randomness import uniform
 from mcqr_dist.saved import SavedTransport
 from mcqr_dist.solvers.solve import Solution
 
-_HELD_CELLS, _LEAST_ROWS = 2**21, 4096  # bound the sample that a fit holds; so many rows fix a level to half a point
+_HELD_CELLS, _LEAST_ROWS = 2**20, 4096  # bound the sample that a fit holds; so many rows fix a level to half a point
 _LEARNING_ROWS = 8192  # more no longer even out the coverage (benchmarks/regions.py)
 _MOST_LEVERAGE = 0.95  # a row that decides its own fitted value has no residual to enlarge
 _SHEAR_REACH = 0.95  # the share of the rows that count in full
@@ -45,7 +46,7 @@ def deferred_transport(problem: Problem, solution: Solution) -> SavedTransport:
         terms,
         problem.moments.n_rows,
         problem.n_effective,
-        follows_x=len(sample.z) > 0,
+        follows_x=len(sample.z) > 0 and sample.levels is None and not problem.standardisation.noiseless,
     )
     return cast(SavedTransport, _Deferred(calibration))
 
@@ -62,7 +63,7 @@ class _Calibration:
     terms: Sequence[tuple[Floats, Floats]]  # each one's points and prices
     n_rows: int
     n_effective: float
-    follows_x: bool  # whether a spread may be learnt
+    follows_x: bool  # whether to learn a spread; with absorbed effects, z no longer gives a row's x
 
     def region(self) -> Region:
         """Learn the spread, and calibrate on each residual as it would be had its row been left out."""

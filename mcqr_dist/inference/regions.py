@@ -2,25 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError, MCQRWarning
 from mcqr_dist.files import plain
+from mcqr_dist.inference.outlines import by_term, can_be_shaped, matched_prices, outlines
 from mcqr_dist.inference.spread import Spread
 from mcqr_dist.model.pilot import whitened
 from mcqr_dist.saved import SavedTransport
-from mcqr_dist.transport.exact import match_block
-from mcqr_dist.transport.ranks import TransportMap, cell_of, fit_cells
+from mcqr_dist.transport.ranks import TransportMap
 from mcqr_dist.transport.references import make_reference
 
 _LEVELS = 200
-_ROWS_PER_CELL = 20  # with fewer, a cell fits its own rows too well to be calibrated on them
-_ROWS_FOR_A_SHAPE = 100  # with fewer, a fitted outline holds too few new rows (benchmarks/regions.py)
-_MATCHED_ROWS, _OUTERMOST = 2048, 0.02  # on flights, these give regions as small as four times the rows do
 _DOUBTED = 2  # the farthest rows, which may stretch a region only as far as a Cauchy tail would
 
 
@@ -46,17 +43,13 @@ class Region:
         shaped: Sequence[bool],
     ) -> "Region":
         """From whitened residuals (d, n), and each term's points and prices. A term that is not `shaped` is a ball."""
-        fitted, squares = [], np.zeros(len(weights))
-        for at, (part, points) in enumerate(by_term(white, [points for points, _ in terms])):
-            cells, norms = (_fit_map if shaped[at] else _identity_map)(part, points, terms[at][1])
-            fitted.append(cells)
-            squares += norms
-        radii, shares = _ordered(np.sqrt(squares), weights)
+        fitted, squares = zip(*outlines(white, weights, terms, shaped), strict=True)
+        radii, shares = _ordered(np.sqrt(sum(squares)), weights)
         if len(radii) > 2 * _DOUBTED:
             last = -1 - _DOUBTED
             radii[last:] = np.minimum(radii[last:], radii[last] * (1 - shares[last]) / (1 - shares[last:]))
         levels = shares[-1] / 2 * (1 - np.cos(np.linspace(0, np.pi, _LEVELS + 1)))
-        return cls(whitener, fitted, levels, np.interp(levels, np.r_[0, shares], np.r_[0, radii]))
+        return cls(whitener, list(fitted), levels, np.interp(levels, np.r_[0, shares], np.r_[0, radii]))
 
     @classmethod
     def around(cls, residuals: Floats) -> "Region":
@@ -163,60 +156,6 @@ class Region:
             for given in (saved.get("spread"), saved.get("interval_spread"))
         )
         return cls(whitener, terms, levels, radii, ends, *spreads)
-
-
-def by_term(white: Floats, references: Sequence[Floats]) -> Iterator[tuple[Floats, Floats]]:
-    """Each reference (m, k), after its run (k, n) of the whitened residuals."""
-    edges = np.cumsum([points.shape[1] for points in references])
-    return zip(np.split(white, edges[:-1]), references, strict=True)
-
-
-def can_be_shaped(white: Floats, points: Floats) -> bool:
-    """Whether a term's residuals (k, n) are many enough, and untied enough, for the transport to outline them.
-
-    A value that is more common than a cell lies on the edge between cells, where its image would be arbitrary.
-    """
-    n, marks = white.shape[1], np.sin(np.arange(1.0, len(white) + 1)) @ white
-    counts = np.unique(marks.round(7), return_counts=True)[1]
-    return bool(n >= _ROWS_FOR_A_SHAPE and counts.max() <= max(2, n / len(points)))
-
-
-def matched_prices(white: Floats, weights: Floats, references: Sequence[Floats]) -> list[tuple[Floats, Floats]]:
-    """Each reference, with prices that share its run of the whitened residuals (d, n) about evenly among its points."""
-    terms = []
-    for part, points in by_term(white, references):
-        at, chance = _stand_ins(part, weights)
-        terms.append((points, match_block(part[:, at], weights[at] / chance, points).prices))
-    return terms
-
-
-def _stand_ins(white: Floats, weights: Floats) -> tuple[Integers, Floats]:
-    """A systematic sample to match, and each row's chance. The outer cells shape a region, so far rows are likelier."""
-    if len(weights) <= _MATCHED_ROWS:
-        return np.arange(len(weights)), np.ones(len(weights))
-    further = np.argsort(np.argsort(-np.sum(white**2, axis=0))) / len(weights)
-    appeal, order = weights / (further + _OUTERMOST), np.argsort(white[0])
-    chance = np.minimum(1, _MATCHED_ROWS * appeal / appeal.sum())
-    at = order[np.diff(np.round(np.cumsum(chance[order])), prepend=0) > 0]
-    return at, chance[at]
-
-
-def _identity_map(white: Floats, points: Floats, prices: Floats) -> tuple[TransportMap, Floats]:
-    slopes = np.tile(np.eye(len(white)), (len(points), 1, 1))
-    return TransportMap(points, prices, points, slopes), np.sum(white**2, axis=0)
-
-
-def _fit_map(white: Floats, points: Floats, prices: Floats) -> tuple[TransportMap, Floats]:
-    """The map of one term's residuals (k, n), and the squared norms of their images under maps fitted without them."""
-    m, n = len(points), white.shape[1]
-    cell = cell_of(white, points, prices)
-    whole = fit_cells(white, cell, points, prices)
-    if n >= _ROWS_PER_CELL * m:
-        return whole, whole.squared_norms(white, cell)
-    order, squares = np.lexsort((white[0], cell)), np.empty(n)
-    for held, rest in ((order[::2], order[1::2]), (order[1::2], order[::2])):
-        squares[held] = fit_cells(white[:, rest], cell[rest], points, prices).squared_norms(white[:, held], cell[held])
-    return whole, squares
 
 
 def _ordered(values: Floats, weights: Floats) -> tuple[Floats, Floats]:

@@ -31,6 +31,8 @@ class Applied:
         self.block, self._region, self.screen = block, region, screen
         with np.errstate(over="ignore", invalid="ignore"):
             self.predictions = estimates[:, 1:] @ block.x.T + estimates[:, :1]
+            if block.effects is not None:
+                self.predictions += block.effects.T
         self.predictions[~np.isfinite(self.predictions)] = np.nan
 
     @property
@@ -67,7 +69,8 @@ class Applied:
         """Whether the fit's screen leaves each row under half its weight."""
         aside, complete = np.zeros(len(self.block.index), bool), np.isfinite(self.residuals).all(axis=0)
         if self.screen is not None and self.block.y is not None:
-            x, y = (np.ascontiguousarray(values[complete].T) for values in (self.block.x, self.block.y))
+            net = self.block.y if self.block.effects is None else self.block.y - self.block.effects
+            x, y = (np.ascontiguousarray(values[complete].T) for values in (self.block.x, net))
             aside[complete] = self.screen.judge(x, y).kept < SET_ASIDE
         return aside
 

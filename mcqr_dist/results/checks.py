@@ -125,10 +125,9 @@ def _curve(fit: Record, rows: Survey, a: int, spline: Variable, times: list[str]
     """`parts` (2, k) holds the spline's covariates, and the column of its basis that each is."""
     node, (columns, components) = spline.expression.root, parts
     assert node.state is not None
-    knots = node.state
+    knots, mean = node.state, 0 if times else np.array(fit.design["mean"])[columns, None]
 
     def basis(x: Floats) -> Floats:
-        mean = 0 if times else np.array(fit.design["mean"])[columns, None]
         return spline_basis(str(node.operation), knots, node.width, x)[components] - mean
 
     grid, at = np.linspace(knots[0], knots[-1], 200), a * (1 + len(fit.covariates)) + 1 + columns

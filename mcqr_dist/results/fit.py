@@ -100,6 +100,15 @@ class Fit(Record):
 
         return pd.DataFrame(tables.columns(self))
 
+    def effects(self) -> "pd.DataFrame":
+        """The absorbed effects, indexed by factor and level, with a column for each response.
+
+        Each factor's effects have median zero over its levels, and `intercept` holds the rest.
+        """
+        from mcqr_dist.results.effects import effects_frame
+
+        return effects_frame(self)
+
     def predict(self, data: object, **reading: Unpack[ApplyOptions]) -> Floats:
         """intercept + coef·x for each row.
 
@@ -277,10 +286,11 @@ class Fit(Record):
     def _apply(self, data: object, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
         from mcqr_dist.model.screening import Screen
         from mcqr_dist.results.applying import Application, ModelColumns
+        from mcqr_dist.results.effects import factor_effects
 
         require_known(ReadOptions, reading, "The reading")
         fit = self.narrowed()
-        model = ModelColumns(fit.covariates, fit.responses, fit.encoding, self.covariates)
+        model = ModelColumns(fit.covariates, fit.responses, fit.encoding, self.covariates, factor_effects(fit))
         screen = Screen.from_dict(fit.screen, len(fit.responses), len(fit.covariates)) if fit.screen else None
         return Application(data, model, fit.estimates, lambda: self._region, screen, reading, progress)
 

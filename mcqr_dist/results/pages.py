@@ -68,7 +68,7 @@ def report_page(whole: Record, region: Region, rows: Survey) -> str:
         "residuals": picture(
             partial(plots.draw_residuals, fit=fit, region=region, rows=rows), plots.residuals_height(fit)
         ),
-        "rows": picture(partial(plots.draw_rows, rows=rows), 3),
+        "rows": picture(partial(plots.draw_rows, fit=fit, rows=rows), 3),
         "reference": picture(
             partial(reference_plot.draw_reference, fit=fit), reference_plot.HEIGHT * bool(fit.adaptive)
         ),

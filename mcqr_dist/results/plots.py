@@ -103,18 +103,22 @@ def draw_residuals(figure: FigureBase, fit: Record, region: Region, rows: Survey
             xlabel=f"residual of {short(fit.responses[pair[0]])}",
             ylabel=f"residual of {short(fit.responses[pair[1]])}",
         )
-    axis.legend(frameon=False, title="region")
+    if axis.get_legend_handles_labels()[0]:
+        axis.legend(frameon=False, title="region")
 
 
-def draw_rows(figure: FigureBase, rows: Survey) -> None:
-    drawn, (by_order, by_leverage) = rows.shown, panels(figure, 2, 2, sharey=True)
-    for axis, across in ((by_order, drawn.index), (by_leverage, np.minimum(drawn.leverage, 1e9))):
-        scatter(axis, rows, across, np.clip(drawn.distance, 1e-2, 1e9))
+def draw_rows(figure: FigureBase, fit: Record, rows: Survey) -> None:
+    """Distance against row number, and against leverage unless effects were absorbed, which it knows nothing of."""
+    drawn, (by_order, *others) = rows.shown, panels(figure, 1 if fit.absorbed else 2, 2, sharey=True)
+    distance = np.clip(drawn.distance, 1e-2, 1e9)
+    scatter(by_order, rows, drawn.index, distance)
     by_order.set(xlabel="row", ylabel="standardised residual length", yscale="log")
     by_order.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    by_leverage.set(xlabel="leverage", xscale="log")
     _plain_log(by_order.yaxis)
-    _plain_log(by_leverage.xaxis)
+    for by_leverage in others:
+        scatter(by_leverage, rows, np.minimum(drawn.leverage, 1e9), distance)
+        by_leverage.set(xlabel="leverage", xscale="log")
+        _plain_log(by_leverage.xaxis)
     legend_below(figure, [by_order])
 
 
