@@ -30,7 +30,7 @@ R = TypeVar("R")
 # A fit is not linear in the weight of a unit of real leverage: exponential weights give a level of m rows m/(m + 1) of
 # its scores' variance. So once the jackknife's excess, 1/(m - 1), passes this, weights stay near 1.
 _GENTLE_EXCESS = 1 / 15
-_GENTLE_SPREAD, _GENTLE_REACH = 0.25, 3.5  # the standard deviation of those weights, and how many of it they may go
+_GENTLE_SPREAD, _GENTLE_REACH = 0.15, 4.0  # the standard deviation of those weights, and how many of it they may go
 
 
 @dataclass(frozen=True)

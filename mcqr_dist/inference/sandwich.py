@@ -172,10 +172,12 @@ def _sandwich(problem: Problem, found: _Meats, moves: Floats, jackknife: bool) -
     most = min(most, max(found.group_counts, default=np.inf) - 1)
     overlaps = [part.overlap for part in found.corrections[:2] if part.overlap is not None]
     overlap = np.maximum.reduce(overlaps) if overlaps else np.array(1 / most)
+    # A row's scores for two terms of one response share their noise, which doubles the variance of their product.
+    shape = 0.0 if groupings(problem) else 1 / d / most
     return Sandwich(
         (spread * units).reshape(d, n_terms),
         (covariance + covariance.T) / 2 / np.outer(spread, spread),
-        CovarianceNoise(np.minimum(own, most).reshape(d, n_terms), overlap, 0.0),
+        CovarianceNoise(np.minimum(own, most).reshape(d, n_terms), overlap, 0.0, shape),
         float(most),
         withheld,
         found.group_counts,

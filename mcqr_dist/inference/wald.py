@@ -8,6 +8,10 @@ from scipy.special import fdtrc
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 
+# Noise in the curvature inflates F by the number of restrictions times its variance: once through the covariance, and
+# about twice more through the estimates. Set on the tests of all slopes in benchmarks/coverage.py.
+_CURVATURE_FACTOR = 3.0
+
 
 class CovarianceNoise(NamedTuple):
     """How uncertain the estimates' covariance itself is."""
@@ -15,7 +19,7 @@ class CovarianceNoise(NamedTuple):
     degrees: Floats  # (d, 1 + p): the degrees of freedom of each variance
     overlap: Floats  # (1 + p, 1 + p), or one number for all: the variance of two terms' estimated correlation
     curvature: float  # the relative variance of an entry of the bread's curvature
-    shape: float = 0.0  # what format 1 added to `overlap` in place of these
+    shape: float  # is added to `overlap`, for scores whose tails are heavier than Gaussian
 
     def joint_degrees(self, shares: Floats, rank: int) -> float:
         """Those of the Wishart matrix with the same total variance (Pustejovsky and Tipton).
@@ -23,10 +27,10 @@ class CovarianceNoise(NamedTuple):
         `shares` (d, 1 + p) is how much of the tested directions each estimate makes up, and adds up to `rank`.
         """
         by_term, own = shares.sum(axis=0), np.sum(shares / self.degrees, axis=0)
-        pairs = np.outer(by_term, by_term) * self.overlap
-        np.fill_diagonal(pairs, by_term * own)
         if rank == 1:
             return float(1 / own.sum())
+        pairs = np.outer(by_term, by_term) * self.overlap
+        np.fill_diagonal(pairs, by_term * own)
         return float(1 / ((pairs.sum() + own.sum()) / (rank * (rank + 1)) + (1 - 1 / rank) * self.shape))
 
 
@@ -60,5 +64,5 @@ def wald(
         )
     gaps = left.T @ gaps / singular
     statistic = float(gaps @ np.linalg.solve(covariance, gaps)) * (degrees - rank + 1) / (degrees * rank)
-    statistic /= 1 + (rank - 1) * noise.curvature
+    statistic /= 1 + _CURVATURE_FACTOR * (rank - 1) * noise.curvature
     return statistic, rank, degrees - rank + 1, float(fdtrc(rank, degrees - rank + 1, statistic))
