@@ -138,7 +138,7 @@ class _Refit:
 
 
 def refit_draws(
-    dataset: Dataset, problem: Problem, solution: Solution, seed: int, numbers: Sequence[int], *, absorbed: bool = False
+    dataset: Dataset, problem: Problem, solution: Solution, seed: int, numbers: Sequence[int]
 ) -> Iterator[Draws]:
     """Solve the replicates again under random weights, and yield them as they finish.
 
@@ -146,7 +146,7 @@ def refit_draws(
     the jackknife enlarges its standard error.
     """
     p, max_passes = solution.slopes.shape[1], problem.options["max_passes"]
-    errors, plain = (infer(problem, solution, absorbed=absorbed, jackknife=corrected) for corrected in (True, False))
+    errors, plain = (infer(problem, solution, jackknife=corrected) for corrected in (True, False))
     gentle = errors.excess > _GENTLE_EXCESS or len(errors.group_counts) > 1
     spread = _GENTLE_SPREAD if gentle else 1.0
     inflation, tol = np.nan_to_num(errors.std_error / plain.std_error) / spread, _TOL * spread

@@ -13,6 +13,7 @@ from mcqr_dist.execution.passes import slabs
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import Problem
+from mcqr_dist.model.standardisation import _KNEE as SCALE_KNEE
 from mcqr_dist.products import inner
 from mcqr_dist.solvers.intercept import LocationQuery
 from mcqr_dist.solvers.newton import solve_positive
@@ -23,6 +24,8 @@ _BANDWIDTH = 0.7  # times n^(-1/3): the window of the density in the spatial med
 _MOST_BLOCK_NOISE = 1.25  # blocks of 32 rows, the fewest allowed, stay under this
 _FEW_FADING = 4  # a lone row's weight soon stops changing, so the feedback of this many rows counts half
 _MOST_FEEDBACK = 0.5  # it may at most double a standard error
+_LEAST_RESCALING = 0.02  # times a part, whose spread is at most a half: a hundredth of a score
+_LEAST_SCALE_SLOPE = 0.1  # of the scale's equation; it is about 0.35 for Gaussian noise, and nothing in an exact fit
 
 
 class _Feedback(NamedTuple):
@@ -75,6 +78,32 @@ class BreadQuery:
         outwards = -rows.y * (rows.weights * fading / np.maximum(np.sum(rows.y**2, axis=0), 1.0))
         scores, moves = ((part[:, None] * rows.z).reshape(-1, len(rows)) for part in (matched, outwards))
         return _Feedback(scores @ moves.T, float(np.sum(np.sum(scores * moves, axis=0) ** 2)))
+
+
+class Rescaling(NamedTuple):
+    """Rows are screened by their residuals over the pilot's scale, so whatever raises the scale gives them weight."""
+
+    effect: Floats  # (d·p,): on the slopes' equation, of a unit rise in the scale's equation
+    level: float  # the mean of the rows' parts of that
+
+    @classmethod
+    def of(cls, sample: Residuals, prices: list[PriceQuery]) -> "Rescaling | None":
+        """None if it would add too little to a score to matter, as when the errors are symmetric."""
+        if sample.fading is None or not sample.fading.any():
+            return None
+        parts, rows = _scale_parts(sample), sample.where(sample.fading != 0)
+        matched = np.vstack([query.couple(rows)[1].matched for query in prices])
+        gained = inner(matched * (-rows.weights * sample.fading[sample.fading != 0]), rows.z).ravel()
+        effect = gained / max(2 * sample.weights @ (parts * (1 - parts)), _LEAST_SCALE_SLOPE)
+        return cls(effect, float(sample.weights @ parts)) if np.any(np.abs(effect) > _LEAST_RESCALING) else None
+
+    def scores(self, rows: Residuals, weights: Floats) -> Floats:
+        return np.outer(self.effect, (_scale_parts(rows) - self.level) * weights)
+
+
+def _scale_parts(rows: Residuals) -> Floats:
+    squares = np.mean(rows.y**2, axis=0)
+    return squares / (squares + SCALE_KNEE)
 
 
 @kernel

@@ -9,7 +9,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.execution.partitions import add_all
-from mcqr_dist.inference.bread import BreadQuery, BreadSums, bread, curvature_noise
+from mcqr_dist.inference.bread import BreadQuery, BreadSums, Rescaling, bread, curvature_noise
 from mcqr_dist.inference.dependence import Design, Grouping, squares_by, unit_width
 from mcqr_dist.inference.jackknife import Correction, correction
 from mcqr_dist.inference.scores import Largest, PlainScorer, RowQuery, Scorer, TransportScorer
@@ -53,27 +53,28 @@ class _Meats(NamedTuple):
     leverage: Largest
 
 
-def infer(problem: Problem, solution: Solution, *, absorbed: bool = False, jackknife: bool = True) -> Sandwich:
-    """`absorbed` says that effects which cross the groups were taken out of z.
-
-    Without `jackknife` the scores are squared as they are, which is how refits scatter.
-    """
+def infer(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Sandwich:
+    """Without `jackknife` the scores are squared as they are under a fixed scale, which is how refits scatter."""
     projections, curvatures = zip(*(wide.schur_complement() for wide in solution.wide), strict=True)
-    scorer = TransportScorer(BreadQuery.of(problem, solution), list(projections))
-    found = _meats(problem, scorer, absorbed, jackknife)
+    query = BreadQuery.of(problem, solution)
+    scorer = TransportScorer(
+        query, list(projections), Rescaling.of(problem.sample, query.prices) if jackknife else None
+    )
+    found = _meats(problem, scorer, jackknife)
     assert found.bread is not None
     errors = _sandwich(problem, found, bread(problem, solution, found.bread, curvatures), jackknife)
     # In an exact fit, what is left is floating-point error, which does not average out.
     rounding = np.outer(problem.standardisation.resolution.spread, np.hypot.reduce(_terms(problem), axis=1)) * 1e-13
+    left = 1 - problem.crossing_share * jackknife  # of the residuals' variance, by absorbed effects
     return errors._replace(
-        std_error=np.hypot(errors.std_error, rounding),
+        std_error=np.hypot(errors.std_error / np.sqrt(left), rounding),
         noise=errors.noise._replace(curvature=curvature_noise(problem, solution, curvatures)),
     )
 
 
 def m_estimate_errors(problem: Problem, score: Callable[[Residuals], Floats], hessian: Floats) -> Floats:
     """The standard errors (d, 1 + p) of the root of Σ w·score ⊗ (1, z), whose derivative is `hessian`."""
-    found, n_terms = _meats(problem, PlainScorer(score), False, True), 1 + len(problem.basis.mean)
+    found, n_terms = _meats(problem, PlainScorer(score), True), 1 + len(problem.basis.mean)
     inverse = np.linalg.inv(hessian).reshape(len(hessian), -1, n_terms)
     moves = np.hstack([inverse[:, :, 1:].reshape(len(hessian), -1), inverse[:, :, 0]])
     return _sandwich(problem, found, moves.reshape(-1, n_terms, len(hessian)), True).std_error
@@ -114,14 +115,14 @@ def groupings(problem: Problem) -> list[Grouping]:
     return [] if problem.sample.groups is None else [Grouping((0,))]
 
 
-def _meats(problem: Problem, scorer: Scorer, absorbed: bool, jackknife: bool) -> _Meats:
+def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> _Meats:
     terms, ways, n = _terms(problem), groupings(problem), problem.moments.n_rows
     terms /= np.hypot.reduce(terms, axis=1, keepdims=True)
     if not ways:
         (meat, light, heavy), sums, neighbours, leverage = problem.rows.total(RowQuery(scorer, terms, jackknife))
         return _Meats([meat], [correction(light, heavy, len(terms))], [], sums, _serial(neighbours), leverage)
     survey, d = problem.rows.total(_SurveyQuery(scorer, ways)), len(problem.pilot.centre)
-    design = Design.of(survey.products, terms, absorbed)
+    design = Design.of(survey.products, terms, problem.crossing_share > 0)
     cells = int(np.clip(_PAGE_SHARE * n * (d + len(terms)), *_PAGE_CELLS))
     found = _Meats([], [], [], survey.bread, 0.0, survey.leverage)
     for way, pieces in zip(ways, survey.pieces, strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.execution.passes import slabs
-from mcqr_dist.inference.bread import BreadQuery, BreadSums
+from mcqr_dist.inference.bread import BreadQuery, BreadSums, Rescaling
 from mcqr_dist.inference.jackknife import REAL_LEVERAGE, Heavy, Light, heavy_sums, inverse_gap
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.products import gram, gram_precision
@@ -36,6 +36,7 @@ class TransportScorer:
 
     query: BreadQuery
     projections: list[Floats]  # each term's nuisance projection K (k·p, m)
+    rescaling: Rescaling | None
 
     def slabs(self, rows: Residuals) -> Iterator[Residuals]:
         width = max(32 * len(rows.y) * len(rows.z), *(query.term.size for query in self.query.prices))
@@ -49,6 +50,8 @@ class TransportScorer:
             own = out[query.term.columns.start * p : query.term.columns.stop * p]
             centred = projection - projection.mean(axis=1, keepdims=True)
             fill_scores(coupling, tally.matched, rows.z, centred, weights, own)
+        if self.rescaling is not None:
+            out[: d * p] += self.rescaling.scores(rows, weights)
         signs = np.vstack([query.signs(rows)[0] for query in self.query.locations])
         np.multiply(signs, weights, out=out[d * p :])
         return [*matched, signs]
