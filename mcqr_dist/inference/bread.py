@@ -94,7 +94,7 @@ class Rescaling(NamedTuple):
         parts, rows = _scale_parts(sample), sample.where(sample.fading != 0)
         matched = np.vstack([query.couple(rows)[1].matched for query in prices])
         gained = inner(matched * (-rows.weights * sample.fading[sample.fading != 0]), rows.z).ravel()
-        effect = gained / max(2 * sample.weights @ (parts * (1 - parts)), _LEAST_SCALE_SLOPE)
+        effect = gained / max(2 * float(sample.weights @ (parts * (1 - parts))), _LEAST_SCALE_SLOPE)
         return cls(effect, float(sample.weights @ parts)) if np.any(np.abs(effect) > _LEAST_RESCALING) else None
 
     def scores(self, rows: Residuals, weights: Floats) -> Floats:
