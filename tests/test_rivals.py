@@ -67,6 +67,15 @@ def test_each_method_has_its_known_variance_on_gaussian_noise(d, spatial, data_s
     assert max(map(len, found.summary().splitlines())) <= 80
 
 
+def test_a_code_too_large_to_square_leaves_every_method_an_error():
+    x, y, _ = draw(1000)
+    y[:3] = 1e200
+    found = mcqr_dist.compare((x, y))
+    assert all(np.isfinite(errors).all() for errors in found.std_errors.values())
+    expected = 1e200 * np.linalg.norm(np.linalg.pinv(np.c_[np.ones(1000), x])[1:, :3], axis=1)
+    assert found.std_errors["least_squares"][0] == pytest.approx(expected, rel=0.03)
+
+
 def test_compare_runs_on_partitions(tmp_path, client):
     x, y, coef = draw(70_000, noise="gaussian")
     store = write_store(tmp_path / "d.zarr", x, y, 10_000)

@@ -32,7 +32,11 @@ from mcqr_dist.transport.score_matching import Score, ScoreMoments, best_score, 
 
 # These were set on benchmarks/adaptive.py.
 _ANGLES = 6  # evenly spaced directions in a pair of responses, beside the responses' own axes
+_MOST_AXES = 16  # a joint term of more responses learns only a radial score, since the sums grow as the square of this
 _KEPT, _KEPT_ROWS = 0.03, 5.0  # a point keeps _KEPT + _KEPT_ROWS/n of its first place, so that no two coincide
+# Cells overlap by this band times m/n². A point that is the score of a row or two holds those rows in the middle of its
+# cell, where they show no curvature, and the standard errors come out too large.
+_CELL_BLUR = 375.0
 _ROUND_FROM = 3  # responses; fewer lose too little to a reference of points
 _POINTS_LOSE = {1: 0.02, 2: 0.06}, 0.16  # of a score's information, by a term's dimension, and beyond those
 
@@ -137,12 +141,12 @@ def _directions(problem: Problem, term: Term) -> Floats:
     k, colour = term.dim, problem.pilot.colour()
     if k == 1:
         return np.ones((1, 1))
-    if k > MAX_JOINT:
+    if k > _MOST_AXES:
         return np.zeros((0, k))
     own = (colour / np.hypot.reduce(colour, axis=1)[:, None])[:, term.columns]
     own = own[np.argsort(-np.sum(own**2, axis=1), kind="stable")[:k]]
     angles = np.arange(_ANGLES) * np.pi / _ANGLES
-    even = np.column_stack([np.cos(angles), np.sin(angles)]) if k == 2 else np.eye(k)
+    even = np.column_stack([np.cos(angles), np.sin(angles)]) if k == 2 else np.eye(k * (k <= MAX_JOINT), k)
     return np.vstack([even, own / np.linalg.norm(own, axis=1, keepdims=True)])
 
 
@@ -181,7 +185,9 @@ def _reference(lesson: Lesson, score: Score, n: float, exact: bool) -> Search[Te
     if lesson.cells is None:
         profile = score.profiles[0] / (np.sqrt(score.information) or 1.0)
         return replace(term, profile=np.sqrt(term.dim) * ((1 - kept) * profile + kept * softened_norm(1.0)))
-    sums = yield from ask(CellQuery(lesson, lesson.cells, score))
+    smoothing = lesson.cells.smoothing
+    cells = replace(lesson.cells, smoothing=smoothing._replace(floor=smoothing.floor + _CELL_BLUR * term.size / n**2))
+    sums = yield from ask(CellQuery(lesson, cells, score))
     points = sums[:, 1:] / np.maximum(sums[:, :1], 1e-300)
     points -= points.mean(axis=0)
     points -= (1 - score.asymmetry) * (points + points[mirror_images(term.size)]) / 2

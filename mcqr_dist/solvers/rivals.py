@@ -84,11 +84,13 @@ def least_squares(problem: Problem) -> MEstimate:
     estimates, pilot = problem.moments.least_squares(problem.covariates.columns), problem.pilot
     centre = pilot.whitener @ (estimates[:, 0] + estimates[:, 1:] @ problem.basis.mean - pilot.centre)
     slopes = np.linalg.solve(problem.basis.whitener.T, (pilot.whitener @ (estimates[:, 1:] - pilot.slopes)).T).T
-    return MEstimate(estimates, problem, partial(_residuals, centre, slopes), np.eye(estimates.size), "converged")
+    unit = np.abs(np.column_stack([centre, slopes])).max(initial=1.0)  # residuals of 1e300 cannot be squared
+    score = partial(_residuals, centre, slopes, unit)
+    return MEstimate(estimates, problem, score, np.eye(estimates.size) / unit, "converged")
 
 
-def _residuals(centre: Floats, slopes: Floats, rows: Residuals) -> Floats:
-    return rows.y * (1 + rows.stretch) - centre[:, None] - slopes @ rows.z
+def _residuals(centre: Floats, slopes: Floats, unit: float, rows: Residuals) -> Floats:
+    return rows.y * ((1 + rows.stretch) / unit) - (centre[:, None] + slopes @ rows.z) / unit
 
 
 def spatial_quantile(problem: Problem, tilt: Floats, listener: Listener) -> MEstimate:

@@ -20,7 +20,7 @@ from mcqr_dist.kernels import kernel
 from mcqr_dist.transport.profiles import BINS, KNOTS, MIDDLE, PLACES, SPAN, look_up
 
 # These were set on benchmarks/adaptive.py.
-_BENDS = np.array([0.05, 0.3, 0.6, 1.0, 1.5, 2.2, 3.5, 20.0])  # where a softened norm turns from quadratic to linear
+_BENDS = np.array([0.1, 0.3, 0.6, 1.0, 1.5, 2.2, 3.5, 20.0])  # where a softened norm turns from quadratic to linear
 _REACH = 4.0  # steps are placed this far out
 _WIDTH_POWER, _WIDER = -0.3, 3.0  # steps have the width n to this power, and this multiple of it
 _LEAST_WIDTH = 0.09  # sharper ones let the pilot's dependence on row order move a slope by 0.1 standard errors
@@ -136,7 +136,7 @@ def best_score(moments: ScoreMoments, directions: Floats, n: float, resolution: 
     A score that is not odd is biased where symmetric noise spreads with x, so it is used only as far as it gains.
     """
     width = max(n**_WIDTH_POWER, resolution, _LEAST_WIDTH)
-    lines = [_radial_atoms(width), *[_ridge_atoms(width)] * len(directions)]
+    lines = [_atoms(width, radial=True), *[_atoms(width, radial=False)] * len(directions)]
 
     def by_line(entries: Floats) -> list[tuple[_Atoms, Floats]]:
         return list(zip(lines, np.split(entries, len(lines)), strict=True))
@@ -191,14 +191,10 @@ def _steps(width: float) -> tuple[Floats, Floats]:
     return np.vstack(steps), np.vstack(mirrored)
 
 
-def _radial_atoms(width: float) -> _Atoms:
-    norms, mirrored = [softened_norm(bend) for bend in _BENDS if bend >= width], _steps(width)[1]
-    caution = np.repeat([_NORM_CAUTION, _STEP_CAUTION], [len(norms), len(mirrored)])
-    return _Atoms(np.vstack([*norms, mirrored]), caution, np.ones(len(caution), bool))
-
-
-def _ridge_atoms(width: float) -> _Atoms:
-    steps, mirrored = _steps(width)
-    odd = np.arange(1 + len(mirrored) + len(steps)) <= len(mirrored)
-    tables = np.vstack([np.clip(PLACES, -_REACH, _REACH), mirrored, steps])
-    return _Atoms(tables, np.full(len(odd), _STEP_CAUTION), odd)
+def _atoms(width: float, *, radial: bool) -> _Atoms:
+    """Softened norms and mirrored steps, and along a direction one-sided steps too."""
+    norms, (steps, mirrored) = [softened_norm(bend) for bend in _BENDS if bend >= width], _steps(width)
+    tables = np.vstack([*norms, mirrored] if radial else [*norms, mirrored, steps])
+    numbers = np.arange(len(tables))
+    caution = np.where(numbers < len(norms), _NORM_CAUTION, _STEP_CAUTION)
+    return _Atoms(tables, caution, numbers < len(norms) + len(mirrored))
