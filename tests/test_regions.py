@@ -112,6 +112,11 @@ def test_tied_responses_are_held_at_least_as_often(kind):
     assert min(held(fit, x[3000:], y[3000:]).mean(), fit.in_region((x[3000:], y[3000:])).mean()) > 0.87
 
 
+def test_an_exact_response_gets_no_ramps_and_leaves_the_others_theirs():
+    fit = mcqr_dist.fit(fanned(1000).eval("y2 = 3 * a - b"), "y1 + y2 ~ a + b")
+    assert {ramp["response"] for ramp in fit.transport["interval_spread"]["ramps"]} == {0}
+
+
 def test_weights_say_which_rows_the_intervals_describe():
     rng = np.random.default_rng(0)
     x, wide = rng.normal(size=(4000, 1)), np.arange(4000) % 2

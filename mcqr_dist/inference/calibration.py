@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -21,7 +21,7 @@ from mcqr_dist.saved import SavedTransport
 from mcqr_dist.solvers.solve import Solution
 
 _HELD_CELLS, _LEAST_ROWS = 2**20, 4096  # bound the sample that a fit holds; so many rows fix a level to half a point
-_LEARNING_ROWS = 8192  # more no longer even out the coverage (benchmarks/regions.py)
+_LEARNING_ROWS = 8192  # bounds the time; on flights it keeps each fifth within two points (benchmarks/regions.py)
 _MOST_LEVERAGE = 0.95  # a row that decides its own fitted value has no residual to enlarge
 _SHEAR_REACH = 0.95  # the share of the rows that count in full
 # Past this mean leverage, a new residual is largely the fit's own error, which is symmetric.
@@ -46,9 +46,14 @@ def deferred_transport(problem: Problem, solution: Solution) -> SavedTransport:
         terms,
         problem.moments.n_rows,
         problem.n_effective,
-        follows_x=len(sample.z) > 0 and sample.levels is None and not problem.standardisation.noiseless,
+        follows_x=len(sample.z) > 0 and sample.levels is None,
     )
     return cast(SavedTransport, _Deferred(calibration))
+
+
+class _Standardised(NamedTuple):
+    spread: Spread | None
+    residuals: Floats  # (d, n), in the data's units
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class _Calibration:
 
     def region(self) -> Region:
         """Learn the spread, and calibrate on each residual as it would be had its row been left out."""
-        sample, whitener, colour = self.sample, self.pilot.whitener, self.pilot.colour()
+        sample, whitener = self.sample, self.pilot.whitener
         kept = np.isin(sample.index, self.kept)
         white: Floats = sample.y - self.centre[:, None] - self.slopes @ sample.z
         shares = sample.weights if len(sample) == self.n_rows else 1 / self.n_effective
@@ -76,23 +81,7 @@ class _Calibration:
         crowded = weights @ leverage > _CROWDED
         shaped = [not crowded and can_be_shaped(part, points) for part, points in by_term(white, references)]
         white /= 1 - leverage
-        residuals = colour @ white
-        learning = np.flatnonzero(uniform(sample.index) < _LEARNING_ROWS / len(sample))
-        x, fitted, units = self._variables(sample.z[:, learning])
-        offer = Offer(np.vstack([x, fitted]), units, sample.weights[learning])
-
-        def standardise(shear: Floats) -> tuple[Spread | None, Floats]:
-            learnt = learn_spread(offer, residuals[:, learning], shear, kept[learning]) if self.follows_x else None
-            if learnt is None:
-                return None, residuals
-            spread, unseen = learnt
-            standardised = spread.at(*self._variables(sample.z)[:2]).standardised(residuals)
-            standardised[:, learning] = unseen.standardised(residuals[:, learning])
-            return spread, standardised
-
-        own_spread, alone = spread, together = standardise(np.eye(len(white)))
-        if len(white) > 1:
-            spread, together = standardise(_shear(white[:, learning], offer.weights, colour))
+        (own_spread, alone), (spread, together) = self._standardised(white, kept)
         terms = self.terms
         if spread is not None:
             white = whitened(together, whitener).values
@@ -101,6 +90,27 @@ class _Calibration:
         if crowded:
             alone, weights = np.hstack([alone, -alone]), np.tile(weights, 2)
         return replace(region.with_intervals(alone, weights), spread=spread, interval_spread=own_spread)
+
+    def _standardised(self, white: Floats, kept: np.ndarray) -> tuple[_Standardised, _Standardised]:
+        """For the intervals, which take each response alone, and for the regions."""
+        sample, colour = self.sample, self.pilot.colour()
+        flat = _Standardised(None, residuals := colour @ white)
+        if not self.follows_x:
+            return flat, flat
+        learning = np.flatnonzero(uniform(sample.index) < _LEARNING_ROWS / len(sample))
+        x, fitted, units = self._variables(sample.z[:, learning])
+        offer = Offer(np.vstack([x, fitted]), units, sample.weights[learning])
+
+        def under(shear: Floats) -> _Standardised:
+            if (learnt := learn_spread(offer, residuals[:, learning], shear, kept[learning])) is None:
+                return flat
+            spread, unseen = learnt
+            standardised = spread.at(*self._variables(sample.z)[:2]).standardised(residuals)
+            standardised[:, learning] = unseen.standardised(residuals[:, learning])
+            return _Standardised(spread, standardised)
+
+        alone = under(np.eye(len(white)))
+        return alone, alone if len(white) == 1 else under(_shear(white[:, learning], offer.weights, colour))
 
     def _variables(self, z: Floats) -> tuple[Floats, Floats, Floats]:
         """The covariates and the fitted values in the data's units, and the standard deviations of both."""

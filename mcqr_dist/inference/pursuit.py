@@ -4,6 +4,7 @@ As in MARS (Friedman 1991), the best candidate joins at each step. It must pass 
 of candidates, so noise that does not depend on x almost always gets no ramp at all.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +20,13 @@ _FAVOURED_BAR = 2.0  # Akaike's, which is then enough for a ramp in the response
 _TAIL, _TAIL_ROWS = 0.1, 50  # a scale leaves this share of its side's rows beyond it, or more to have this many
 _SOFTENING = 0.1  # rounds the tip of the check loss: in typical residuals for the centre, in logarithms for the scales
 _FLOOR = 0.05  # in typical residuals; keeps the logarithm of a tied residual finite
+_ROUNDING = 1e-9  # of the fitted values' spread; smaller residuals are those of an exact fit
 _MOST_RAMPS, _ROWS_PER_RAMP = 40, 25
-_MOST_VARIABLES = 24
+_MOST_VARIABLES = 24  # bounds the time; beyond it, the most promising are chosen for each response
 _STEPS, _LAST_STEPS = 2, 12  # of reweighting, after each ramp and at the end; each about halves the error
-_KNOTS = np.array([0.002, 0.02, 0.06, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 0.94, 0.98, 0.998])
-_SPANS = np.array([(0, 12), (0, 6), (6, 12), (0, 4), (4, 6), (6, 8), (8, 12), (0, 2), (2, 4), (8, 10), (10, 12)])
+# The quantiles that ramps start and end at, and the pairs of them: the whole range first, and then its halves.
+_KNOTS = np.array([0.002, 0.06, 0.25, 0.5, 0.75, 0.94, 0.998])
+_SPANS = np.array([(0, 6), (0, 3), (3, 6), (0, 2), (2, 3), (3, 4), (4, 6), (0, 1), (1, 2), (4, 5), (5, 6)])
 
 
 class _Candidates(NamedTuple):
@@ -60,14 +63,11 @@ def _learn(offer: "Offer", residuals: Floats, shear: Floats, weights: Floats, mo
         values = values / typical
         own = len(offer.variables) - d + response
         found = offer.suited_to(values, own)
-        favoured = found.variables == own
-        centre = _pursue(values, weights, np.ones((1, n)), found.values, favoured, 0.5, most)
+        favoured, allowed = found.variables == own, most * (typical > _ROUNDING * offer.units[own])
+        centre = _pursue(values, weights, np.ones((1, n)), found.values, favoured, 0.5, allowed)
         offsets = values - centre.unseen
         side, sizes = np.where(offsets < 0, -1.0, 1.0), np.log(np.hypot(offsets, _FLOOR))
-        both = np.vstack([found.values, found.values * side.astype(np.float32)])
-        scale = _pursue(
-            sizes, weights, np.vstack([np.ones(n), side]), both, np.r_[favoured, np.zeros_like(favoured)], level, most
-        )
+        scale = _pursue(sizes, weights, np.vstack([np.ones(n), side]), found.values, favoured, level, allowed)
 
         m = len(found.values)
         heights = np.zeros((m, 3))
@@ -99,19 +99,25 @@ class Offer:
 
     def suited_to(self, residuals: Floats, own: int) -> _Candidates:
         """The ramps in the variable `own`, and in those whose halves differ most in the residuals' sign or size."""
-        chosen = np.arange(len(self.variables))
-        if len(chosen) > _MOST_VARIABLES:
-            offsets = residuals - np.median(residuals)
-            marks = np.array([offsets > 0, np.abs(offsets) > np.quantile(np.abs(offsets), 0.75)], float)
-            marks = (marks - marks @ self.weights[:, None]) * self.weights / (marks.std(axis=1, keepdims=True) + 1e-9)
-            promise = np.zeros(len(chosen))
-            for some in np.array_split(chosen, -(-len(chosen) // _MOST_VARIABLES)):
-                halves = self._between(some, _SPANS[:3])
-                scores = np.sum((halves.values @ marks.T) ** 2, axis=1) / (halves.values.var(axis=1) + 1e-9)
-                np.maximum.at(promise, halves.variables, scores)
-            promise[own] = np.inf
-            chosen = np.sort(np.argsort(-promise, kind="stable")[:_MOST_VARIABLES])
-        return self._between(chosen, _SPANS)
+        if len(self.variables) <= _MOST_VARIABLES:
+            return self._whole
+        offsets, weights = residuals - np.median(residuals), self.weights
+        marks = np.array([offsets > 0, np.abs(offsets) > np.quantile(np.abs(offsets), 0.75)], float)
+        marks = (marks - marks @ weights[:, None]) * weights / (marks.std(axis=1, keepdims=True) + 1e-9)
+        (halves, variances), promise = self._halves, np.zeros(len(self.variables))
+        scores = np.sum((halves.values @ marks.T.astype(np.float32)) ** 2, axis=1) / (variances + 1e-9)
+        np.maximum.at(promise, halves.variables, scores)
+        promise[own] = np.inf
+        return self._between(np.sort(np.argsort(-promise, kind="stable")[:_MOST_VARIABLES]), _SPANS)
+
+    @cached_property
+    def _whole(self) -> _Candidates:
+        return self._between(np.arange(len(self.variables)), _SPANS)
+
+    @cached_property
+    def _halves(self) -> tuple[_Candidates, Floats]:
+        halves = self._between(np.arange(len(self.variables)), _SPANS[:3])
+        return halves, halves.values.var(axis=1)
 
     def _between(self, chosen: Integers, spans: Integers) -> _Candidates:
         found, values = [], [np.empty((0, len(self.weights)), np.float32)]
@@ -128,35 +134,48 @@ class Offer:
 
 
 def _pursue(
-    target: Floats, weights: Floats, fixed: Floats, candidates: Floats, favoured: np.ndarray, level: float, most: int
+    target: Floats, weights: Floats, fixed: Floats, ramps: Floats, favoured: np.ndarray, level: float, most: int
 ) -> _Curve:
-    """Regress the `level` quantile of `target` (n,) on `fixed` (k, n), and on up to `most` of `candidates` (m, n)."""
-    design, chosen, squared = fixed, list[int](), (weights**2).astype(np.float32)
+    """Regress the `level` quantile of `target` (n,) on the signs `fixed` (k, n), and on up to `most` candidates.
+
+    Candidate number a·m + j is fixed[a] times ramps[j], for `ramps` (m, n).
+    """
+    design, chosen, m = fixed, list[int](), len(ramps)
+
+    def candidate(at: int) -> Floats:
+        return fixed[at // m] * ramps[at % m]
+
+    def products(values: Floats) -> Floats:
+        return np.concatenate([ramps @ line for line in (fixed * (values * weights)).astype(np.float32)], dtype=float)
+
     coefficients = np.r_[np.quantile(target[weights > 0], level), np.zeros(len(fixed) - 1)]
     coefficients = _reweighted(design, target, weights, level, coefficients, _LAST_STEPS // 2)
     # `axes` are the design's columns made orthonormal, and `left` is the variance that each candidate has beside them.
-    axes, left = np.empty((0, len(target))), np.einsum("ij,ij,j->i", candidates, candidates, squared).astype(float)
+    axes, left = (
+        np.empty((0, len(target))),
+        np.tile(ramps**2 @ (weights**2).astype(np.float32), len(fixed)).astype(float),
+    )
     least = 1e-3 * left
-    while len(chosen) < most and len(candidates):
+    while len(chosen) < most and m:
         for column in design[len(axes) :]:
             axis = _beside(axes, column * weights)
             axes = np.vstack([axes, axis / max(float(np.linalg.norm(axis)), 1e-300)])
-            left -= (candidates @ (axes[-1] * weights).astype(np.float32)) ** 2
+            left -= products(axes[-1]) ** 2
         scores = _scores(target - coefficients @ design, level)[0]
         variance, scores = weights @ scores**2, _beside(axes, scores * (weights > 0))
-        sums = (candidates @ (scores * weights).astype(np.float32)).astype(float)
+        sums = products(scores)
         statistics = np.where(left > least, sums**2, 0) / np.maximum(left * variance, 1e-300)
-        bars = np.full(len(candidates), chdtri(1, (_LATER_ALARM if chosen else _FALSE_ALARM) / len(candidates)))
-        bars[favoured & bool(chosen)] = _FAVOURED_BAR
+        bars = np.full(len(left), chdtri(1, (_LATER_ALARM if chosen else _FALSE_ALARM) / len(left)))
+        bars[:m][favoured & bool(chosen)] = _FAVOURED_BAR
         # A few rows in a rare level's tail can pass that test, so it is repeated with the scores' own variance.
         passed = (
             at
             for at in np.argsort(bars - statistics)[: np.count_nonzero(statistics > bars)]
-            if sums[at] ** 2 > bars[at] * np.sum((_beside(axes, candidates[at] * weights) * scores) ** 2)
+            if sums[at] ** 2 > bars[at] * np.sum((_beside(axes, candidate(int(at)) * weights) * scores) ** 2)
         )
         if (best := next(passed, None)) is None:
             break
-        design, chosen = np.vstack([design, candidates[best]]), [*chosen, int(best)]
+        design, chosen = np.vstack([design, candidate(int(best))]), [*chosen, int(best)]
         coefficients = _reweighted(design, target, weights, level, np.r_[coefficients, 0], _STEPS)
     coefficients = _reweighted(design, target, weights, level, coefficients, _LAST_STEPS if chosen else 0)
     curve = coefficients @ design
