@@ -76,7 +76,7 @@ def lasso_error(n, p, d, kind, seed):
     from sklearn.linear_model import MultiTaskLassoCV
 
     x, y, truth = draw(n, p, d, kind, seed)
-    return np.sum((MultiTaskLassoCV(alphas=20, eps=0.03, tol=1e-3).fit(x, y).coef_ - truth) ** 2)
+    return np.sum((MultiTaskLassoCV(alphas=20, eps=0.02, tol=1e-3).fit(x, y).coef_ - truth) ** 2)
 
 
 def chooses_on_noise(n, p, d, kind, seed):

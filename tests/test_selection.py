@@ -257,3 +257,20 @@ def test_the_command_selects_on_workers_as_the_function_does_here(tmp_path):
 def test_what_cannot_be_done_is_refused(call, options, message):
     with pytest.raises(mcqr_dist.InputError, match=message):
         call(wide(40, 60), **options)
+
+
+def test_a_factor_can_be_kept_beside_another_term():
+    table = make_table(100)
+    fit = mcqr_dist.fit(table, "y2 ~ x + size + day + C(g)", select=True, always=["g", "day"])
+    assert_finds(fit, ["x", "day", "C(g)[T.north]", "C(g)[T.west]"])
+    assert fit.test("g").df == 2
+
+
+def test_input_past_the_limits_is_refused():
+    with pytest.raises(mcqr_dist.InputError, match="limit is 100,000"):
+        mcqr_dist.fit((sparse.csr_array((9, 100_001)), np.zeros(9)), select=True)
+    with pytest.raises(mcqr_dist.InputError, match=r"limit is 1,000\. `fit --select`"):
+        mcqr_dist.fit((np.zeros((9, 1001)), np.zeros(9)))
+    table = pd.DataFrame({"y": 0.0, "a": np.arange(1600) % 40, "b": np.arange(1600) // 40})
+    with pytest.raises(mcqr_dist.InputError, match="too wide"):
+        mcqr_dist.fit(table, "y ~ C(a) * C(b)", select=True)

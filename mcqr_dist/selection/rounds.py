@@ -11,8 +11,7 @@ from mcqr_dist.errors import SolverError
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.design import invert_gram
 from mcqr_dist.model.problem import Problem
-from mcqr_dist.options import MAX_COEFFICIENTS
-from mcqr_dist.selection.candidates import Candidates
+from mcqr_dist.selection.candidates import Candidates, most_fitted
 from mcqr_dist.selection.scores import DRAWS, Geometry, Signs, View, WideQuery, WideSums, WorkingSet
 from mcqr_dist.solvers.lasso import GroupPenalty, Part, PenalisedSolution, solve_penalised
 from mcqr_dist.solvers.solve import solve
@@ -20,7 +19,8 @@ from mcqr_dist.solvers.solve import solve
 _MARGIN = 1.01  # on the simulated quantile, as in Wang, Peng, Bradic, Li and Wu (2020)
 _DRAWN_CELLS = 2**23  # in one pass's sums; wider data takes more passes for its draws
 _FIRST_WORKING_SET = 16  # terms; it then doubles, which sets the time and not the solution
-_LEAST_LEFT = 0.05
+_LEAST_LEFT = 0.05  # of the signed scores' square; it bounds the penalty when the chosen columns explain them all
+_PRECISION = 0.05  # of the lasso, in standard errors; the refit decides the slopes
 _RUN, _FEWEST_RUNS = 4, 8  # runs of so many times `serial` rows are nearly independent, and fewer runs hide any signal
 _LEAST_VARIANCE = 0.01  # of a term's scores, below which it has nothing left to explain
 
@@ -39,7 +39,7 @@ class Round:
     ) -> None:
         """`problem` is that of `dataset`, which holds the chosen columns. Chance lets a term in at rate `level`."""
         self.candidates, self.problem, self.view = candidates, problem, view
-        options, d = problem.options, len(problem.pilot.centre)
+        self._signs = Signs(candidates.keys, _run_length(problem), problem.options["seed"])
         rows = dataset.passes(dataset.kept(dataset.rows.map(problem.covariates.select).map(view.of_chosen)))
         sample = view.tamed(problem.unscreened).with_weight().normalised()
         self.solution = solve(replace(problem, rows=rows, sample=sample, blocks=None))
@@ -50,24 +50,27 @@ class Round:
             squares += term.dim * variance * gain**2
             metric = end.hessian + end.metric
             self.parts.append(Part(term, end.smoothing, gain, end.solution.slopes, end.solution.prices, metric))
-        self._signs = Signs(candidates.keys, _run_length(problem), options["seed"])
+        self.geometry, sizes, quantile = self._simulate(closed, level, squares)
+        self.penalty = max(problem.options["penalty"] * _MARGIN * quantile, 1e-300)
+        self.scores = sizes / self.penalty
 
+    def _simulate(self, closed: list[int], level: float, squares: float) -> tuple[Geometry, Floats, float]:
+        """Each term's score, and the largest under random signs at `level`. `squares` is the mean of ‖u‖²."""
+        candidates, d = self.candidates, len(self.problem.pilot.centre)
         step = max(_DRAWN_CELLS // (d * len(candidates.source.covariates)), 1)
         batches = [range(start, min(start + step, DRAWS)) for start in range(0, DRAWS, step)]
         blocks = [term.columns for term in candidates.terms if len(term.columns) > 1]
         largest, explained = [], 0.0
         for draws in batches:
-            sums = self._wide(view, self.parts, draws, blocks if draws.start == 0 else None)
+            sums = self._wide(self.view, self.parts, draws, blocks if draws.start == 0 else None)
             if draws.start == 0:
-                self.geometry = Geometry(sums, candidates.terms, closed, d)
-            sizes = self.geometry.sizes(sums.scores)
+                geometry = Geometry(sums, candidates.terms, closed, d)
+            sizes = geometry.sizes(sums.scores)
             largest.extend(sizes[1:].max(axis=1, initial=0.0))
-            explained += np.sum((sums.scores.free[d:] @ self.geometry.root.T) ** 2) / DRAWS
+            explained += np.sum((sums.scores.free[d:] @ geometry.root.T) ** 2) / DRAWS
         # Signs turn a part of the scores towards the chosen columns, where the fitted scores have none.
         left = max(1 - explained / max(squares, 1e-300), _LEAST_LEFT)
-        quantile = np.quantile(largest, 1 - level, method="weibull") / np.sqrt(left)
-        self.penalty = max(float(options["penalty"] * _MARGIN * quantile), 1e-300)
-        self.scores = sizes[0] / self.penalty
+        return geometry, sizes[0], float(np.quantile(largest, 1 - level, method="weibull") / np.sqrt(left))
 
     @property
     def far_rows(self) -> float:
@@ -78,7 +81,7 @@ class Round:
     def entering(self) -> list[int]:
         """The terms that the lasso makes nonzero, strongest first. Its optimality is checked on all columns."""
         working, scores, solution = list[int](), self.scores, None
-        room = MAX_COEFFICIENTS // self.geometry.d
+        room = most_fitted(self.geometry.d)
         while len(self.candidates.columns(working)) < room:
             scores = np.where(np.isin(np.arange(len(scores)), working), 0, scores)
             strongest = np.argsort(-scores, kind="stable")[: max(_FIRST_WORKING_SET, len(working))]
@@ -140,7 +143,7 @@ class Round:
         groups = np.repeat(np.arange(1 + len(working)), [len(self.view.chosen), *map(len, own)])
         penalty = GroupPenalty(groups, np.r_[0, self.penalty * self.geometry.allowances[working]])
         rows = candidates.passes(residuals, len(groups) + self.geometry.d)
-        parts, precision = [_grown(part, len(groups)) for part in start], 0.05 / np.sqrt(self.problem.n_effective)
+        parts, precision = [_grown(part, len(groups)) for part in start], _PRECISION / np.sqrt(self.problem.n_effective)
         [solution] = rows.run([solve_penalised(parts, penalty, precision, options["max_passes"])])
         if solution.status != "converged":
             raise SolverError(

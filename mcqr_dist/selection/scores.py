@@ -21,13 +21,15 @@ from mcqr_dist.selection.candidates import Candidate, RowKeys, cut_down
 from mcqr_dist.selection.scaling import Matrix, Scaling, dense
 from mcqr_dist.solvers.lasso import Part
 
+LEVEL = 0.1  # the chance that luck alone carries some term over the penalty
 DRAWS = 128  # the penalty is then known to about 2%
 
-# A row's weight falls from 1 at this whitened residual to 0 at twice that. Gaussian noise loses 0.02% of its weight,
+# A row's weight falls from 1 at this whitened residual to 0 at twice that. Gaussian noise loses under 0.1%,
 # and a fifth of the rows shifted far off would otherwise cost a third of each score (benchmarks/selection.py).
 _FAR = 3.0
 _FAR_IN_X = 10.0  # times the mean ‖z‖²
 _COLLINEAR = 1e-4  # of a column's mean square; sums in single precision cannot resolve much less
+_EMPTY = 1e-9  # the variance of a chosen direction whose rows have all been trimmed
 _SLAB_CELLS = 2**22
 
 
@@ -172,7 +174,7 @@ class Geometry:
         assert sums.design is not None
         assert sums.squares is not None
         self.terms, self.d, self.gram = terms, d, sums.design.free
-        self.root = inverse_root(self.gram, 1e-9)
+        self.root = inverse_root(self.gram, _EMPTY)
         explained = self.root @ sums.design.wide
         self.regression = self.root.T @ explained  # (1 + chosen, p)
         left = sums.squares - np.einsum("ij,ij->j", explained, explained)
@@ -190,7 +192,7 @@ class Geometry:
 
     def allowance(self, ranks: Integers) -> Floats:
         """How much larger than one column's the norm of so many columns' scores gets by chance."""
-        tail, (sizes, places) = 0.1 / len(self.terms), np.unique(np.maximum(ranks, 1), return_inverse=True)
+        tail, (sizes, places) = LEVEL / len(self.terms), np.unique(np.maximum(ranks, 1), return_inverse=True)
         return np.sqrt(chdtri(self.d * sizes, tail) / chdtri(self.d, tail))[places]
 
     def sizes(self, scores: Products) -> Floats:

@@ -19,13 +19,13 @@ from mcqr_dist.execution.runner import Runner
 from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem, prepare
-from mcqr_dist.options import MAX_COEFFICIENTS, MAX_COVARIATES, ModelOptions, completed, require_shape
+from mcqr_dist.options import ModelOptions, completed, require_shape
 from mcqr_dist.progress import Listener, Progress, silent
-from mcqr_dist.selection.candidates import Candidates, find_terms, terms_of
+from mcqr_dist.selection.candidates import Candidates, find_terms, most_fitted, terms_of
 from mcqr_dist.selection.rounds import Round
-from mcqr_dist.selection.scores import View
+from mcqr_dist.selection.scores import LEVEL, View
 
-_LEVEL, _FAR_LEVEL = 0.1, 0.01  # the chances that a term enters by luck: among the near rows, and through the far
+_FAR_LEVEL = 0.01  # the chance that a term enters by luck through the far rows, which only huge effects need
 _FEW_FAR_ROWS = 3  # cannot carry a term over the penalty
 _ROUGH_TOL = 0.2  # standard errors, against a penalty of about 4
 # These are set on benchmarks/selection.py.
@@ -70,9 +70,10 @@ def select(candidates: Candidates, always: list[int], options: ModelOptions) -> 
     chosen = set(_Stepwise(candidates, rough, None, always, always).run())
     shared = ("serial", "seed", "tol", "penalty", "keep_all_rows", "max_passes")
     plain = completed(ModelOptions, {name: value for name, value in rough.items() if name in shared})
-    for columns in (list(candidates.terms[at].columns) for at in always):
+    for at in always:
+        columns, others = candidates.columns([at]), [other for other in always if other != at]
         for start in range(0, len(columns), _TARGETS_AT_ONCE):
-            chosen.update(_Stepwise(candidates, plain, columns[start : start + _TARGETS_AT_ONCE], [], always).run())
+            chosen.update(_Stepwise(candidates, plain, columns[start : start + _TARGETS_AT_ONCE], others, always).run())
     return sorted(chosen)
 
 
@@ -100,7 +101,7 @@ class _Stepwise:
         model, debt, tries = self._model(self.kept), 0.0, 0
         credit = min(_CREDIT_ROWS / model.problem.n_effective, _MOST_CREDIT)
         while True:
-            here = self._round(model, not self._keeps_all, _LEVEL)
+            here = self._round(model, not self._keeps_all, LEVEL)
             entering = here.entering()
             if tries == 0:
                 settled = model, here
@@ -125,7 +126,7 @@ class _Stepwise:
         """The terms without those that would not enter now. A round without the weakest settles a close call."""
         while weak := here.weak(model.terms, self.kept, 1.0) or here.weak(model.terms, self.kept, _CLOSE_CALL)[:1]:
             smaller = self._model([at for at in model.terms if at not in weak])
-            here = self._round(smaller, not self._keeps_all, _LEVEL)
+            here = self._round(smaller, not self._keeps_all, LEVEL)
             if len(weak) == 1 and here.scores[weak[0]] > 1:
                 break
             model = smaller
@@ -167,7 +168,7 @@ class _Stepwise:
 
     def _most(self, model: _Model) -> int:
         by_rows = model.problem.moments.n_rows // 2 + len(self.candidates.columns(self.kept))
-        return min(MAX_COVARIATES, MAX_COEFFICIENTS // len(model.dataset.source.responses), by_rows)
+        return min(most_fitted(len(model.dataset.source.responses)), by_rows)
 
     def _has_room(self, model: _Model, entering: list[int]) -> bool:
         return len(self.candidates.columns(model.terms + entering)) <= self._most(model)
