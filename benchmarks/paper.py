@@ -20,9 +20,10 @@ STYLES = {
     "coordinate-wise CQR": {"color": "#1b9e77", "marker": "s"},
     "spatial median": {"color": "#d95f02", "marker": "^"},
     "least squares": {"color": "#777777", "marker": "x"},
+    "MCQR, adaptive": {"color": "#7b3294", "marker": "D"},
     "MCQR, the paper's settings": {"color": "#5aa9e6", "marker": "o", "linestyle": "--"},
 }
-COMPARED = ("mcqr", "coordinatewise_cqr", "spatial_quantile", "least_squares")
+COMPARED = ("mcqr", "coordinatewise_cqr", "spatial_quantile", "least_squares", "adaptive")
 PUBLISHED = {  # at n = 600, d = 2, p = 7, read off Figure 2 to about 0.1, in the order of STYLES
     "gaussian": (-3.8, -3.8, -3.5, -3.8),
     "t2": (-3.05, -3.15, -3.35, -1.75),
@@ -82,7 +83,7 @@ if __name__ == "__main__":
         tabulate("600 rows", {title: errors[-1] for title, errors in by_size.items()})
         for noise, published in PUBLISHED.items():
             errors = by_size[f"{noise}, d = 2, p = 7"][-1]
-            gaps, own = errors[:3] - published[:3], errors[4] - published[0]
+            gaps, own = errors[:3] - published[:3], errors[-1] - published[0]
             target(f"{noise}: the paper's estimator less its published value", own, abs(own) <= 0.25)
             target(f"{noise}: the default less the published MCQR", gaps[0], gaps[0] <= 0.25)
             target(f"{noise}: the robust rivals' largest distance", (off := np.abs(gaps[1:]).max()), off <= 0.25)
@@ -95,7 +96,7 @@ if __name__ == "__main__":
         lines = {f"{title}, {SHARES[at]:.0%}": errors[at] for title, errors in by_share.items() for at in (1, 5, 9)}
         tabulate("200 rows", lines)
 
-        long = {f"{n:,}": log_errors(repeat(trial, n, 2, 7, "pareto", None, share=s))[:4] for n, s in LONG.items()}
+        long = {f"{n:,}": log_errors(repeat(trial, n, 2, 7, "pareto", None, share=s))[:5] for n, s in LONG.items()}
         draw("million-rows.png", {"pareto, d = 2, p = 7": [*long.values()]}, 1, [*LONG], "rows", "log")
         tabulate("rows", long)
     target("repetitions in which a method did not converge", sum(unconverged), not any(unconverged))
