@@ -11,7 +11,7 @@ from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
-from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.tree import DecisionTreeClassifier
 
 from mcqr_dist.arrays import Floats, Integers
@@ -20,14 +20,17 @@ from mcqr_dist.data.streams import ahead
 Patterns = np.ndarray  # (columns, n): bins, standardised covariates or Gaussian features
 
 _KERNEL_ROWS = 1024  # their kernels stay in cache
-_LANDMARKS, _GAIN_ROWS = 256, 4096
+_LANDMARKS, _GAIN_ROWS = 256, 2048
 _LEAST_EIGENVALUE = 1e-6  # of the largest; components below it are mostly rounding error
-# Chosen by cross-validation on wine and breast cancer. With more components or gain the error fell no
+# Chosen by cross-validation on wine and breast cancer. With more components the error fell no
 # further, and the upper bound sank towards it.
 _COMPONENTS, _MOST_COMPONENTS = 2.5, 100  # the first is times the root of the number of rows
 _SQUASH = 2.0  # standard deviations, the unit of the tanh
 _DECAY = 3.0  # the kernel is exp(-this) at the mean squared distance between rows
-_GAIN = 16.0  # a feature's mean square is its square times the root of the component's, so weak ones are held tighter
+# Large gains make the intervals narrow for the features. That suits classes that are well apart. Where they overlap,
+# the rule would fit noise and its upper bound would fail, by 3 points on haberman. So the gain is the first number over
+# the error rate of the nearest neighbour, up to the second.
+_GAIN, _MOST_GAIN = 0.7, 16.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,19 +199,25 @@ def choose_scales(x: Floats, low: Floats, high: Floats, n_rows: int) -> Linear:
     return Linear(low + span * unit.mean(axis=0), span * np.maximum(unit.std(axis=0), (2 * n_rows) ** -0.5))
 
 
-def choose_gaussian(x: Floats, low: Floats, high: Floats, n_rows: int, count: int) -> Gaussian:
+def choose_gaussian(x: Floats, y: Integers, low: Floats, high: Floats, n_rows: int, count: int) -> Gaussian:
     """At most `count` principal components of the kernel. The first rows of `x` become its landmarks."""
     scales = choose_scales(x, low, high, n_rows)
     scales = replace(scales, scale=_SQUASH * scales.scale)
-    landmarks = np.tanh(scales.patterns(x[:_LANDMARKS])).T
-    squares = cdist(landmarks, landmarks, "sqeuclidean")
+    x, y = x[:_GAIN_ROWS], y[:_GAIN_ROWS]
+    z = np.tanh(scales.patterns(x)).T
+    distances = euclidean_distances(z, squared=True)
+    landmarks, squares = z[:_LANDMARKS], distances[:_LANDMARKS, :_LANDMARKS].copy()
     bandwidth = float(np.sqrt(squares.mean() / _DECAY)) or 1.0
     values, vectors = np.linalg.eigh(np.exp(-squares / bandwidth**2))
     count = min(count, _MOST_COMPONENTS, math.ceil(_COMPONENTS * math.sqrt(n_rows)))
     kept = np.flatnonzero(values > _LEAST_EIGENVALUE * values[-1])[::-1][:count]
     components = vectors[:, kept] / np.sqrt(values[kept])
     plain = Gaussian(scales.centre, scales.scale, landmarks, bandwidth, components, np.ones(len(kept)))
-    return replace(plain, gains=_GAIN * np.mean(plain.patterns(x[:_GAIN_ROWS]) ** 2, axis=1) ** -0.25)
+    np.fill_diagonal(distances, np.inf)
+    overlap = np.mean(y[distances.round(9).argmin(axis=1)] != y)  # rounded, so that units cannot decide a tie
+    gain = _GAIN / max(overlap, _GAIN / _MOST_GAIN)
+    # Halfway to equal mean squares, so that the intervals hold the weaker components back.
+    return replace(plain, gains=gain * np.mean(plain.patterns(x) ** 2, axis=1) ** -0.25)
 
 
 def imputed(x: Floats, medians: Floats) -> Floats:

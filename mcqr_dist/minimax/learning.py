@@ -122,12 +122,13 @@ def _choose_features(found: Overview, medians: Floats, n_rows: int, options: Cla
     x = imputed(found.x, medians)
     if options["features"] == "linear":
         return choose_scales(x, found.low, found.high, n_rows)
-    count = options["max_features"] // len(found.labels) - 1
+    y, count = np.searchsorted(found.labels, found.y), options["max_features"] // len(found.labels) - 1
     if options["features"] == "thresholds":
-        return choose_thresholds(x, np.searchsorted(found.labels, found.y), count)
+        return choose_thresholds(x, y, count)
     # Sorted before it is shuffled, so that the order of the rows changes nothing.
-    order = np.random.default_rng(options["seed"]).permutation(np.lexsort(x.T))
-    return choose_gaussian(x[order[: _spent_rows(n_rows, options) or None]], found.low, found.high, n_rows, count)
+    order = np.random.default_rng(options["seed"]).permutation(np.lexsort([y, *x.T]))
+    chosen = order[: _spent_rows(n_rows, options) or None]
+    return choose_gaussian(x[chosen], y[chosen], found.low, found.high, n_rows, count)
 
 
 def _spent_rows(n_rows: int, options: ClassifierOptions) -> int:
