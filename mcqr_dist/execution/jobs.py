@@ -1,12 +1,15 @@
 """Running many separate jobs that are bound by Python's own speed, which threads would not raise."""
 
 import multiprocessing
+import os
 import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import ExitStack
+from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, TypeVar
 
 from mcqr_dist.execution.partitions import Partitions
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 _START_SECONDS = 3.0  # about what a new process takes to import the libraries and load the kernels
-_IDLE_SECONDS = 10  # a process whose parent was killed ends after this long
 _QUEUED = 3  # jobs for each process, so that none waits while this one works
 _ROUND = 8  # jobs for each worker of a cluster, between two reports of progress
 
@@ -71,10 +73,24 @@ def _start(count: int, cleanup: ExitStack) -> "ProcessPoolExecutor":
     """Unlike the standard library's, these processes do not run the caller's script again. They talk through pipes."""
     from loky import ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(count, timeout=_IDLE_SECONDS, initializer=_ignore_interrupts)
+    pool = ProcessPoolExecutor(count, initializer=_end_with, initargs=(os.getpid(),))
     cleanup.callback(pool.shutdown, kill_workers=True)
+    resource_tracker.ensure_running()  # starting it would clear the mask below
+    # The first job starts the processes. They inherit the mask, so Ctrl-C reaches only this one, which ends them.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        pool.submit(int)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pool
 
 
-def _ignore_interrupts() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+def _end_with(parent: int) -> None:
+    """A process whose parent was killed would wait for ever to hand in its result."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
