@@ -67,5 +67,5 @@ def test_errors_allow_for_weights_that_were_learnt_from_a_long_tail(monkeypatch)
 
 def test_a_test_of_eighty_slopes_has_the_mean_of_its_reference():
     rng, everything = np.random.default_rng(0), ", ".join(f"x{j + 1}" for j in range(20))
-    fits = (mcqr_dist.fit((rng.normal(size=(1500, 20)), rng.normal(size=(1500, 4)))) for _ in range(12))
+    fits = (mcqr_dist.fit((rng.normal(size=(800, 20)), rng.normal(size=(800, 4)))) for _ in range(12))
     assert np.mean([fit.test(everything).statistic for fit in fits]) == pytest.approx(1, abs=0.14)  # 3 standard errors
