@@ -96,7 +96,7 @@ def _local_means(residual: Floats, shared: Floats, n_local: int, panel: Panel) -
     starts, means = starts_of(panel.levels)[:-1], np.zeros((n_local, shared.shape[1]))
     values = panel.values @ residual - shared[panel.levels[1:]].sum(axis=0)
     sums, weights = (np.add.reduceat(part, starts) for part in (values * panel.weights[:, None], panel.weights))
-    means[panel.levels[0, starts]] = sums / weights[:, None]
+    means[panel.levels[0, starts]] = np.divide(sums, weights[:, None], out=values[starts], where=weights[:, None] > 0)
     return means
 
 

@@ -70,12 +70,13 @@ def absorb(dataset: Dataset, options: ModelOptions) -> Absorption:
         chosen = [*columns, *range(p, dataset.width)]
         panels, within, p = panels.map(partial(_select, chosen)), within[np.ix_(chosen, chosen)], len(columns)
     sample = np.vstack(panels.map(partial(_drawn, _SAMPLE_ROWS / census.n_rows)).collect())
-    weighed, shared, floors = _resistant_sweep(dataset, panels, np.zeros((n_shared, len(within))), _steps(sample, p))
+    weighed, shared, least = _resistant_sweep(dataset, panels, np.zeros((n_shared, len(within))), _steps(sample, p))
     source = _swept_source(dataset, census, columns)
     rows = dataset.held(weighed.map(partial(_swept_rows, shared, p)))
     marginals = Marginals.of(sample[:, :p].T, np.ones(len(sample)))
     n_nested = int(np.clip(count_nested(panels, census), 1, census.n_effects))
     crossing = (census.n_effects - n_nested) / (census.n_rows - n_nested)
+    floors = Floors(*least)
     return Absorption(
         dataset.derived(source, rows), floors, census, Passes[Panel](weighed), shared, within, marginals, crossing
     )
@@ -182,7 +183,7 @@ def _swept_rows(shared: Floats, p: int, panel: Panel) -> Rows:
 
 def _resistant_sweep(
     dataset: Dataset, panels: Partitions[Panel], shared: Floats, steps: Floats
-) -> tuple[Partitions[Panel], Floats, Floors]:
+) -> tuple[Partitions[Panel], Floats, tuple[Floats, Floats]]:
     """Weigh rows by their distance from their local levels' medians, and again net of shared effects and slopes."""
     q, p = shared.shape[1], shared.shape[1] - len(steps)
     measured = dataset.kept(panels.map(partial(_measured, shared, np.zeros((len(steps), p)))))
@@ -199,7 +200,7 @@ def _resistant_sweep(
 
     measured = dataset.kept(panels.map(partial(_measured, shared, slopes)))
     weighed = dataset.kept(measured.map(partial(_weighed, np.maximum(measured.total(_sizes).scales(), least))))
-    return weighed, regress(dataset, Passes[Panel](weighed), shared, _EXACT), Floors(_JUMP * least[:p], least[p:])
+    return weighed, regress(dataset, Passes[Panel](weighed), shared, _EXACT), (_JUMP * least[:p], least[p:])
 
 
 class _Measured(NamedTuple):
@@ -246,7 +247,7 @@ def _weighed(scales: Floats, measured: _Measured) -> Panel:
     with np.errstate(over="ignore"):
         for distances, scale in zip(measured.distances, scales, strict=True):
             np.maximum(far, distances / (_FAR * scale if scale else np.inf), out=far)
-        return replace(measured.panel, weights=measured.panel.weights * np.maximum(1 / far**2, 1e-280))
+        return replace(measured.panel, weights=measured.panel.weights / far**2)
 
 
 @kernel

@@ -123,7 +123,9 @@ class Panel(Valued):
 
 def starts_of(levels: Integers) -> Integers:
     """The first row of each local level, and then the number of rows."""
-    return np.flatnonzero(np.diff(levels[0], prepend=-1, append=-1))
+    first = np.ones(levels.shape[1] + 1, bool)
+    np.not_equal(levels[0, 1:], levels[0, :-1], out=first[1:-1])
+    return np.flatnonzero(first)
 
 
 def whole_levels(starts: Integers, size: int) -> Iterator[slice]:

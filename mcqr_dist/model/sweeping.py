@@ -1,7 +1,7 @@
 """Weighted least squares on absorbed factors, from sums by level.
 
-A pass takes out the local levels' means. Conjugate gradients on what is left find the shared effects, with the levels'
-weights as the preconditioner.
+A pass takes out the local levels' means. Conjugate gradients on what is left find the shared effects, with the
+diagonal as the preconditioner.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from mcqr_dist.execution.passes import Search, ask
 from mcqr_dist.kernels import kernel
 
 _MAX_STEPS = 20_000  # a chain of firms that only neighbours link needs about one for each firm
+_ROUNDING = 1e-12  # in the share of a local level's weight that lies elsewhere
 _ABSORBED = 1e-6  # of a column's sum of squares: with less left, it is solved no more closely than with this much
 
 
@@ -46,15 +47,12 @@ def _levels(rows: Linked) -> Integers:
 
 @dataclass(frozen=True)
 class LevelWeights:
-    """The weight of each shared level."""
+    """The diagonal of the normal equations: the weight of each shared level that the local levels' means leave."""
 
     count: int
 
     def __call__(self, rows: Linked) -> Floats:
-        total = np.zeros(self.count)
-        for own in _levels(rows)[1:]:
-            total += np.bincount(own, rows.weights, self.count)
-        return total
+        return _diagonal(_levels(rows), rows.weights, self.count)
 
 
 @dataclass(frozen=True)
@@ -73,9 +71,9 @@ def shared_effects(sums: Floats, squares: Floats, weights: Floats, tolerance: fl
     It stops when a step could remove only `tolerance` of the sum of squares that each column has left.
     """
     scaling = np.divide(1, weights, out=np.zeros(len(weights)), where=weights > 0)[:, None]
+    sums = np.where(np.isfinite(squares), sums, 0)  # least squares may meet a response too large to square
     effects, direction, left = np.zeros(sums.shape), scaling * sums, squares
-    with np.errstate(all="ignore"):  # least squares may meet a column too large to square
-        size = np.einsum("ij,ij->j", sums, direction)
+    size = np.einsum("ij,ij->j", sums, direction)
     for _ in range(_MAX_STEPS):
         if not (active := size > tolerance * np.maximum(left, _ABSORBED * squares)).any():
             break
@@ -97,10 +95,15 @@ def _sweep(levels: Integers, weights: Floats, values: Floats, shared: Floats, ou
     sums, squares, mean, run = np.zeros((0 if len(out) else len(shared), q)), np.zeros(q), np.empty(q), np.empty((0, q))
     start = 0
     while start < n:
-        stop, heaviest = start + 1, start
+        stop, heaviest, moves = start + 1, start, False
         while stop < n and levels[0, stop] == levels[0, start]:
             heaviest = stop if weights[stop] > weights[heaviest] else heaviest
+            for factor in range(1, factors):
+                moves |= levels[factor, stop] != levels[factor, start]
             stop += 1
+        if len(values) == 0 and not moves:  # the mean takes all of a worker who stays with one firm
+            start = stop
+            continue
         if stop - start > len(run):
             run = np.empty((stop - start, q))
         # Measured from a row that counts, a column that is constant within the level comes out as exactly zero.
@@ -134,3 +137,24 @@ def _sweep(levels: Integers, weights: Floats, values: Floats, shared: Floats, ou
                     sums[level, c] += run[i - start, c]
         start = stop
     return sums, squares
+
+
+@kernel
+def _diagonal(levels: Integers, weights: Floats, count: int) -> Floats:
+    factors, n = levels.shape
+    out, together, start = np.zeros(count), np.zeros(count), 0
+    while start < n:
+        stop, total = start, 1e-300
+        while stop < n and levels[0, stop] == levels[0, start]:
+            total += weights[stop]
+            for factor in range(1, factors):
+                together[levels[factor, stop]] += weights[stop]
+            stop += 1
+        for factor in range(1, factors):
+            for level in levels[factor, start:stop]:
+                left = 1 - together[level] / total
+                if left > _ROUNDING:
+                    out[level] += together[level] * left
+                together[level] = 0
+        start = stop
+    return out

@@ -33,16 +33,19 @@ from mcqr_dist.solvers.semidual import (
 )
 from mcqr_dist.solvers.stopping import StoppingRule
 from mcqr_dist.transport.curvature import Curvature
-from mcqr_dist.transport.levels import RowParts, crossed, row_parts, solve_each
-from mcqr_dist.transport.shared import assign
+from mcqr_dist.transport.levels import RowParts, add_shared_pulls, crossed, row_parts, solve_each
+from mcqr_dist.transport.shared import Coupling, assign
+from mcqr_dist.transport.sums import tally
 
 RIDGE = 0.01  # times a typical row's curvature: stands in for that of a level whose rows are all far out
 
 # These set the time that a fit takes (benchmarks/panels.py), and move it by less than its tolerance.
-_LOCAL_TOL = 1.0  # times `tol`: a local level's pull over its noise, before the Newton step that ends each pass
+# A local level's pull over its noise, before the Newton step that ends each pass: in times `tol`, and at most.
+_LOCAL_TOL, _LOOSEST = 10.0, 0.06
 _SHARED_TOL = 5.0  # times `tol`: how close the shared effects get, in their own standard errors
 _FIRST_DAMPING, _RELAXING, _TIGHTENING = 0.02, 4, 10
 _MAX_LOCAL_STEPS = 60
+_MOSTLY = 0.4  # with more of a slab's levels unsettled, all are evaluated again
 _REGRESSION_TOL = 1e-3
 _ROUNDING = 1e-22  # a factor that the local one determines has pulls of no more than this, squared
 _REMEMBERED = 8
@@ -71,71 +74,104 @@ class EffectQuery:
 
     def __call__(self, rows: Residuals) -> EffectSums:
         assert rows.levels is not None
-        term, (local, pulls) = self.prices.term, map(np.zeros_like, self.effects)
-        runs = whole_levels(starts_of(rows.levels), slab_rows(8 * term.dim * (self.prices.slopes.size + term.size)))
-        prices, hessian = add_all(*(self._sums(rows[run], local, pulls) for run in runs))
-        return EffectSums(prices, local, pulls, hessian)
+        term, totals = self.prices.term, Effects(*map(np.zeros_like, self.effects))
+        width = term.dim * (self.prices.slopes.size + term.size)
+        sums = []
+        for run in whole_levels(starts_of(rows.levels), slab_rows(4 * width)):
+            y = rows.y[:, run].copy()
+            y[term.columns] -= self.effects.of(rows.levels[:, run])
+            here = self.evaluate(replace(rows[run], y=y))
+            unsettled = self._unsettled(here.sums.pull, here.noise)
+            if np.mean(unsettled) > _MOSTLY:
+                sums.append(self._sums(self._settled(here, np.ones_like(unsettled)), totals))
+                continue
+            sums.append(self._sums(here.without(unsettled), totals))
+            if unsettled.any():
+                sums.append(self._sums(self._settled(here, unsettled), totals))
+        prices, hessian = add_all(*sums)
+        return EffectSums(prices, *totals, hessian)
 
-    def parts(self, residuals: Floats, weights: Floats) -> RowParts:
+    def parts(self, residuals: Floats, weights: Floats) -> tuple[Coupling, RowParts]:
         points, prices, band = self.prices.term.points, self.prices.prices, self.prices.smoothing.floor
         coupling = assign(residuals, np.full(len(weights), band), points, prices)
-        return row_parts(coupling, residuals, band, weights, points, prices)
+        return coupling, row_parts(coupling, residuals, band, weights, points, prices)
 
-    def _sums(self, rows: Residuals, local: Floats, pulls: Floats) -> tuple[PriceSums, Floats]:
-        """Also writes the levels' effects into `local`, and adds to the shared levels' `pulls`."""
+    def evaluate(self, rows: Residuals) -> "_Levels":
+        """For rows whose `y` is net of the effects."""
         assert rows.levels is not None
-        query, term, starts = self.prices, self.prices.term, starts_of(rows.levels)
-        sizes, y = np.diff(starts), rows.y.copy()
-        y[term.columns] -= self.effects.of(rows.levels)
-        residuals = y[term.columns] - query.slopes @ rows.z
-        moves = (
-            self._settle(residuals, rows.weights, starts)
-            if np.isfinite(self.tol)
-            else np.zeros((len(sizes), len(residuals)))
-        )
-        spread = np.repeat(moves.T, sizes, axis=1)
-        y[term.columns] -= spread
-        coupling, tally, bands = query.couple(moved := replace(rows, y=y))
-        sums = query.sums(moved, coupling, tally, bands)
+        starts, residuals = starts_of(rows.levels), rows.y[self.prices.term.columns] - self.prices.slopes @ rows.z
+        coupling, parts = self.parts(residuals, rows.weights)
+        noise, effects = np.add.reduceat(rows.weights**2, starts[:-1]), self.effects.local[rows.levels[0, starts[:-1]]]
+        return _Levels(rows, starts, residuals, coupling, parts, parts.by_level(starts), noise, effects)
 
-        # One more Newton step for the effects is taken on paper, which also profiles them out of the Hessian.
-        parts = row_parts(coupling, residuals - spread, query.smoothing.floor, rows.weights, term.points, query.prices)
-        _, pull, hessians = parts.by_level(starts)
-        ridges = RIDGE * self.curvature * np.add.reduceat(rows.weights, starts[:-1])
-        steps = solve_each(hessians, ridges, pull[:, :, None].copy(), True)[:, :, 0]
-        cross = crossed(coupling, parts.hessian, rows.weights / bands, rows.z, term.points, starts)
-        change = steps.ravel() @ cross.reshape(steps.size, -1)
-        root = solve_each(hessians, ridges, cross, False).reshape(steps.size, -1)
-        numbers = rows.levels[0, starts[:-1]]
-        local[numbers] = self.effects.local[numbers] + moves + steps
-        if len(pulls):
-            each = np.repeat(steps, sizes, axis=0)
-            matched = parts.pull - np.einsum("iab,ib->ia", parts.hessian, each)
-            matched -= each * (RIDGE * self.curvature * rows.weights)[:, None]  # so each local level's add up to zero
-            for levels in rows.levels[1:]:
-                for a in range(term.dim):
-                    np.add.at(pulls[:, a], levels, matched[:, a])
-        return _profiled(sums, float(np.vdot(pull, steps)) / 2, change, np.dot(root.T, root)), hessians.sum(axis=0)
+    def _unsettled(self, pull: Floats, noise: Floats) -> np.ndarray:
+        return np.einsum("ij,ij->i", pull, pull) > (self.tol * self.curvature) ** 2 * noise
 
-    def _settle(self, residuals: Floats, weights: Floats, starts: Integers) -> Floats:
-        """Each level's move (levels, k), by Newton steps with a damping of its own. Settled levels drop out."""
-        sizes, totals = np.diff(starts), np.add.reduceat(weights, starts[:-1]) * self.curvature
-        limits = (self.tol * self.curvature) ** 2 * np.add.reduceat(weights**2, starts[:-1])
-        value, pull, hessians = self.parts(residuals, weights).by_level(starts)
-        moves, damping, at = np.zeros(pull.shape), np.full(len(sizes), _FIRST_DAMPING), np.arange(len(sizes))
+    def _settled(self, here: "_Levels", chosen: np.ndarray) -> "_Levels":
+        """The chosen levels at their minima, by Newton steps with a damping for each. Settled levels drop out."""
+        sizes, weights = np.diff(here.starts), here.rows.weights
+        totals = np.add.reduceat(weights, here.starts[:-1]) * self.curvature
+        value, pull, hessians = (part.copy() for part in here.sums)
+        moves, damping, at = np.zeros(pull.shape), np.full(len(sizes), _FIRST_DAMPING), np.flatnonzero(chosen)
         for _ in range(_MAX_LOCAL_STEPS):
-            if len(at := at[np.einsum("ij,ij->i", pull, pull)[at] > limits[at]]) == 0:
+            if len(at := at[self._unsettled(pull[at], here.noise[at])]) == 0:
                 break
             trial = moves[at] + solve_each(hessians[at], (damping * totals)[at], pull[at, :, None], True)[:, :, 0]
-            bounds = np.r_[0, np.cumsum(sizes[at])]
-            chosen = np.arange(bounds[-1]) + np.repeat(starts[at] - bounds[:-1], sizes[at])
-            shifted = residuals.take(chosen, axis=1) - np.repeat(trial.T, sizes[at], axis=1)
-            found = self.parts(shifted, weights[chosen]).by_level(bounds)
+            bounds = np.concatenate([[0], np.cumsum(sizes[at])])
+            rows = np.arange(bounds[-1]) + np.repeat(here.starts[at] - bounds[:-1], sizes[at])
+            shifted = here.residuals.take(rows, axis=1) - np.repeat(trial.T, sizes[at], axis=1)
+            found = self.parts(shifted, weights[rows])[1].by_level(bounds)
             better = found.value <= value[at]
             for kept, new in zip((moves, value, pull, hessians), (trial, *found), strict=True):
                 kept[at[better]] = new[better]
             damping[at] *= np.where(better, 1 / _RELAXING, _TIGHTENING)
-        return moves
+        moved = replace(here.rows, y=here.rows.y.copy())
+        moved.y[self.prices.term.columns] -= np.repeat(moves.T, sizes, axis=1)
+        there = self.evaluate(moved if chosen.all() else moved.where(np.repeat(chosen, sizes)))
+        return there._replace(effects=there.effects + moves[chosen])
+
+    def _sums(self, here: "_Levels", totals: Effects) -> tuple[PriceSums, Floats]:
+        """Also adds the local effects and the shared levels' pulls to `totals`.
+
+        One more Newton step for the local effects is taken on paper, which profiles them out of the Hessian.
+        """
+        (rows, starts, residuals, coupling, parts), (_, pull, hessians) = here[:5], here.sums
+        assert rows.levels is not None
+        query, points, bands = self.prices, self.prices.term.points, np.full(len(rows), self.prices.smoothing.floor)
+        sums = query.sums(rows, coupling, tally(coupling, residuals, bands, rows.weights, points, query.prices), bands)
+        ridges = RIDGE * self.curvature * rows.weights
+        ridge = np.add.reduceat(ridges, starts[:-1])
+        steps = solve_each(hessians, ridge, pull[:, :, None].copy(), True)[:, :, 0]
+        cross = crossed(coupling, parts.hessian, rows.weights / bands, rows.z, points, starts)
+        change = steps.ravel() @ cross.reshape(steps.size, -1)
+        root = solve_each(hessians, ridge, cross, False).reshape(steps.size, -1)
+        totals.local[rows.levels[0, starts[:-1]]] += here.effects + steps
+        add_shared_pulls(parts, ridges, steps, starts, np.ascontiguousarray(rows.levels), totals.shared)
+        return _profiled(sums, float(np.vdot(pull, steps)) / 2, change, np.dot(root.T, root)), hessians.sum(axis=0)
+
+
+class _Levels(NamedTuple):
+    """Whole local levels, evaluated at some effects."""
+
+    rows: Residuals  # net of all effects
+    starts: Integers
+    residuals: Floats
+    coupling: Coupling
+    parts: RowParts
+    sums: RowParts  # by level
+    noise: Floats  # each level's sum of squared weights
+    effects: Floats  # (levels, k)
+
+    def without(self, levels: np.ndarray) -> "_Levels":
+        """The same, but these levels add nothing to any sum."""
+        if not levels.any():
+            return self
+        gone = np.repeat(levels, np.diff(self.starts))
+        parts, sums = (RowParts(*(part.copy() for part in whole)) for whole in (self.parts, self.sums))
+        for part, own in zip(parts, sums, strict=True):
+            part[gone], own[levels] = 0, 0
+        rows = replace(self.rows, weights=self.rows.weights * ~gone)
+        return self._replace(rows=rows, parts=parts, sums=sums, effects=self.effects * ~levels[:, None])
 
 
 def _profiled(sums: PriceSums, fall: float, change: Floats, explained: Floats) -> PriceSums:
@@ -184,7 +220,7 @@ def solve_absorbed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoot
         nonlocal local
         slopes, prices, rest = np.split(point, [size - term.size, size])
         query = PriceQuery(term, slopes.reshape(term.dim, -1), prices, smoothing)
-        tol, effects = _LOCAL_TOL * rule.tol / np.sqrt(len(slopes)), rest.reshape(shared.shape)
+        tol, effects = min(_LOCAL_TOL * rule.tol / np.sqrt(len(slopes)), _LOOSEST), rest.reshape(shared.shape)
         sums = yield from ask(asked := EffectQuery(query, Effects(local, effects), tol))
         local, here = sums.local, evaluation_of(point[:size], sums.prices, gauge)
         history.append((effects, sums.pulls))
@@ -216,7 +252,7 @@ def _shared_step(history: list[tuple[Floats, Floats]], weights: Floats, hessian:
         if (bend := np.vdot(move, change)) > RIDGE * np.vdot(move * weights[:, None] @ hessian, move):
             used.append((move, change / bend, share := np.vdot(move, pulls) / bend))
             pulls = pulls - share * change
-    size = float(np.sum(pulls**2 / np.maximum(weights, 1e-300)[:, None])) / len(hessian)
+    size = float(np.sum(pulls**2 / np.where(weights > 0, weights, np.inf)[:, None])) / len(hessian)
     fitted = yield from shared_effects(pulls, np.ones(len(hessian)), weights, max(_REGRESSION_TOL * size, _ROUNDING))
     step = np.linalg.solve(hessian, fitted.T).T
     for move, change, share in reversed(used):

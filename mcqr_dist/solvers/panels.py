@@ -24,6 +24,7 @@ from mcqr_dist.solvers.semidual import Effects, SmoothedSolution, damping_metric
 from mcqr_dist.solvers.solve import PRICES, Solution, Stages
 from mcqr_dist.solvers.stopping import StoppingRule, TermSolution, worst
 
+_ANY = 1e9  # a tolerance that moves no effect
 _START_ROWS, _START_PASSES = 8192, 50
 _PROJECTION_TOL = 1e-4  # the curvature is out by about this share
 
@@ -95,7 +96,7 @@ def _search(
 
 def _query(rule: StoppingRule, end: SmoothedSolution) -> EffectQuery:
     assert end.effects is not None
-    return EffectQuery(end.query(rule.term), end.effects, np.inf)
+    return EffectQuery(end.query(rule.term), end.effects, _ANY)
 
 
 def _restated(rule: StoppingRule, end: SmoothedSolution, root: Floats) -> Search[SmoothedSolution]:
@@ -130,7 +131,7 @@ def _projected(
 def _by_curvature(queries: list[EffectQuery], rows: Residuals) -> Valued:
     def curvature(query: EffectQuery, slab: Residuals) -> Floats:
         residuals = slab.y[query.prices.term.columns] - query.prices.slopes @ slab.z
-        return np.einsum("iaa->i", query.parts(residuals, slab.weights).hessian) / query.curvature
+        return np.einsum("iaa->i", query.parts(residuals, slab.weights)[1].hessian) / query.curvature
 
     assert rows.levels is not None
     width = max(query.prices.term.size for query in queries)

@@ -47,6 +47,29 @@ def crossed(
     return out
 
 
+def add_shared_pulls(
+    parts: RowParts, ridges: Floats, steps: Floats, starts: Integers, levels: Integers, out: Floats
+) -> None:
+    """Add to each shared level its rows' pulls after the local `steps`. With `ridges`, a local level's sum to zero."""
+    if len(levels) > 1:
+        _add_shared_pulls(parts.pull, parts.hessian, ridges, steps, starts, levels, out)
+
+
+@kernel
+def _add_shared_pulls(
+    pull: Floats, hessian: Floats, ridges: Floats, steps: Floats, starts: Integers, levels: Integers, out: Floats
+) -> None:
+    k = pull.shape[1]
+    for level in range(len(steps)):
+        for i in range(starts[level], starts[level + 1]):
+            for a in range(k):
+                value = pull[i, a] - ridges[i] * steps[level, a]
+                for b in range(k):
+                    value -= hessian[i, a, b] * steps[level, b]
+                for factor in range(1, len(levels)):
+                    out[levels[factor, i], a] += value
+
+
 @kernel
 def solve_each(hessians: Floats, ridges: Floats, right: Floats, backwards: bool) -> Floats:
     """With hessian + ridge = L·Lᵀ in each level, L⁻¹·right (levels, k, c) in place; `backwards` then applies L⁻ᵀ."""

@@ -56,8 +56,6 @@ class Encoded:
         groups = [column for columns in self.groupings for column in columns]
         extras = {table.find(column) for column in weights + groups}
         syntax = parse_formula(formula, [column for column in table.columns if column not in extras])
-        if syntax.factors:
-            raise InputError("A formula cannot use |. Add C(g) for each group's own level, and use --groups g.")
         if syntax.factors and policy.labels:
             raise InputError("The classifier cannot absorb effects. Leave out the |, and write each factor as C(g).")
         self.absorbed = [*map(AbsorbedTerm, syntax.factors)]

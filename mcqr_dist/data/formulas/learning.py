@@ -78,7 +78,8 @@ def count_levels(variable: Variable, batch: Batch, usable: np.ndarray, counts: C
     if len(counts) > MAX_COVARIATES:
         raise InputError(
             f"{variable.text} has more than {MAX_COVARIATES:,} levels ({len(counts):,} so far), and each would be a "
-            "covariate. If it is an identifier, leave it out or give it to --groups; otherwise merge its levels."
+            'covariate. To give each level an effect of its own, absorb it after a |, as in "y ~ x | firm". '
+            "Otherwise merge its levels, give it to --groups, or leave it out."
         )
 
 
