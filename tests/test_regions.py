@@ -117,6 +117,15 @@ def test_an_exact_response_gets_no_ramps_and_leaves_the_others_theirs():
     assert {ramp["response"] for ramp in fit.transport["interval_spread"]["ramps"]} == {0}
 
 
+def test_without_covariates_the_interval_is_the_responses_quantiles(tmp_path):
+    table = make_table(999)
+    fit = mcqr_dist.fit(table, "y1 ~ 1")
+    ends = np.hstack(fit.prediction_intervals(table[["x"]]))
+    np.testing.assert_allclose(ends, np.tile(np.sort(table["y1"])[[49, 949]], (999, 1)), rtol=0.01)
+    fit.report(table, tmp_path / "report.html")
+    assert "against each covariate" not in (tmp_path / "report.html").read_text()
+
+
 def test_weights_say_which_rows_the_intervals_describe():
     rng = np.random.default_rng(0)
     x, wide = rng.normal(size=(4000, 1)), np.arange(4000) % 2

@@ -145,5 +145,7 @@ def _from_table(given: Given, model: ModelColumns, responses: bool | None) -> Lo
             for name, values in found.items()
         }
 
-    for whole in scan(table, list(dict.fromkeys(y_uses * responses + x_uses + level_uses))):
+    # A model without covariates still needs some column, to count the rows by.
+    uses = list(dict.fromkeys(y_uses * responses + x_uses + level_uses)) or [(table.columns[0], "labels")]
+    for whole in scan(table, uses):
         yield from (partial(load, batch) for batch in split(whole, len(model.covariates)))
