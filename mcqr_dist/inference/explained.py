@@ -25,11 +25,10 @@ _SHIFTS = 5  # on Gaussian values each mean shift leaves 43% of the way to m, an
 _FAR = 20.0  # widths; the loss is 1 from here on
 
 
-def r_squared(problem: Problem, solution: Solution, rows: "Partitions[Rows] | None") -> Floats:
+def r_squared(problem: Problem, solution: Solution, rows: "Partitions[Rows]") -> Floats:
     """One number from 0 to 1 for each response, or NaN for a constant one.
 
-    `rows` are as they were read, since the solver's have lost the values of those set aside. Without them the problem's
-    sample stands in.
+    `rows` are as they were read, since the solver's have lost the values of those set aside.
     """
     responses, sample = problem.moments.y_quantiles, problem.unscreened
     standard, widths = _standardised(responses)
@@ -37,7 +36,7 @@ def r_squared(problem: Problem, solution: Solution, rows: "Partitions[Rows] | No
         white = sample.y * (1 + sample.stretch) - solution.centre[:, None] - solution.slopes @ sample.z
         losses, centre = _least_losses(problem.pilot.colour() / widths[:, None] @ white, sample.weights)
     unexplained: np.ndarray = losses @ sample.weights
-    if rows is not None and len(sample) < problem.moments.n_rows:
+    if len(sample) < problem.moments.n_rows:
         estimates = problem.in_data_units(solution.slopes, solution.centre) / widths[:, None]
         estimates[:, :1] += centre
         sums = rows.map(problem.covariates.select).total(partial(_sums, estimates, widths))
