@@ -10,9 +10,10 @@ from scipy.optimize import minimize
 
 import mcqr_dist
 from mcqr_dist import InputError, MCQRWarning
-from mcqr_dist.execution import runner
+from mcqr_dist.execution import journal, runner
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.placement import runner_at
+from mcqr_dist.model import dataset
 from mcqr_dist.options import where_options
 from mcqr_dist.transport.references import make_reference
 from tests.support import apart
@@ -238,6 +239,23 @@ def test_a_store_gives_the_same_numbers_in_memory_on_disk_and_on_workers(tmp_pat
     zarr.open_group(store)["levels"][7, 0] = 10**6
     with pytest.raises(InputError, match="damaged"):
         mcqr_dist.fit(store)
+
+
+def test_an_interrupted_fit_resumes_to_the_same_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "QUIET_SECONDS", -1)
+    monkeypatch.setattr(dataset, "_LOCAL_CELLS", 0)
+    data, out, stages = panel(200, 4), tmp_path / "fit.json", []
+
+    def interrupt(progress):
+        if progress.stage == "intercept":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        mcqr_dist.fit(data, TWO_WAY, out=out, progress=interrupt)
+    resumed = mcqr_dist.fit(data, TWO_WAY, out=out, progress=lambda progress: stages.append(progress.stage))
+    fit = mcqr_dist.fit(data, TWO_WAY)
+    assert "resuming from the checkpoint" in stages
+    assert np.array_equal(resumed.coef, fit.coef) and resumed.absorbed == fit.absorbed
 
 
 def _one_piece_each(count, number):

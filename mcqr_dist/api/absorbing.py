@@ -12,7 +12,7 @@ from mcqr_dist.inference.sandwich import Sandwich, infer
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.design import invert_gram
 from mcqr_dist.model.effects import Absorption, absorb
-from mcqr_dist.model.panel import Panel, starts_of
+from mcqr_dist.model.panel import Census, Panel, starts_of
 from mcqr_dist.model.problem import Problem, prepare
 from mcqr_dist.model.screening import Screen
 from mcqr_dist.model.terms import MAX_JOINT
@@ -21,7 +21,7 @@ from mcqr_dist.progress import Progress
 from mcqr_dist.results.building import build_fit
 from mcqr_dist.results.effects import saved_factor
 from mcqr_dist.results.fit import Fit
-from mcqr_dist.saved import SavedScreen
+from mcqr_dist.saved import SavedFactor, SavedScreen
 from mcqr_dist.solvers.panels import solve_with_effects
 from mcqr_dist.solvers.semidual import Effects
 from mcqr_dist.solvers.solve import Solution
@@ -41,17 +41,8 @@ def fit_with_effects(dataset: Dataset, options: FitOptions) -> tuple[Fit, Proble
     errors = _without_intercept(infer(problem, solution))
     fit = build_fit(absorption.dataset, problem, solution, errors, options)
 
-    slopes = np.zeros((len(fit.responses), len(absorption.dataset.source.covariates)))
-    slopes[:, problem.covariates.columns] = fit.coef
-    intercept, absorbed = fit.intercept, []
-    for factor, counts, values in zip(
-        *absorption.census[:2], _in_data_units(absorption, problem, slopes, effects), strict=True
-    ):
-        centre = np.median(values[counts > 0], axis=0)
-        intercept = intercept + centre
-        absorbed.append(
-            saved_factor(Factor(factor.name, [*compress(factor.labels, counts)]), values[counts > 0] - centre)
-        )
+    centre, absorbed = _normalised(absorption.census, _in_data_units(absorption, problem, fit.coef, effects))
+    intercept = fit.intercept + centre
     fit = replace(
         fit,
         intercept=intercept,
@@ -82,14 +73,26 @@ def _with_few_points(options: FitOptions, d: int) -> FitOptions:
     return options | {"reference_size": max(_POINTS_ABOVE_TWO, 4 * d) if joint else _POINTS}
 
 
-def _in_data_units(absorption: Absorption, problem: Problem, slopes: Floats, effects: Effects) -> list[Floats]:
+def _in_data_units(absorption: Absorption, problem: Problem, coef: Floats, effects: Effects) -> list[Floats]:
     """Each factor's effects (levels, d): what the sweep took from the residuals, and what the solver added."""
     census, colour = absorption.census, problem.pilot.colour()
-    residual = np.vstack([-slopes.T, np.eye(len(slopes))])
+    width, d = absorption.dataset.width, len(coef)
+    residual = np.eye(width, d, d - width)  # takes a row's x and y to its residual
+    residual[problem.covariates.columns] = -coef.T
     shared = absorption.shared @ residual
     local = absorption.panels.total(partial(_local_means, residual, shared, census.n_local))
     parts = [local + effects.local @ colour.T, *np.split(shared + effects.shared @ colour.T, census.edges[1:-1])]
     return [parts[at] for at in np.argsort(census.order)]
+
+
+def _normalised(census: Census, effects: list[Floats]) -> tuple[Floats, list[SavedFactor]]:
+    """The sum of the factors' median effects, and the effects less those medians, of the levels that have rows."""
+    centres, saved = [], []
+    for factor, counts, values in zip(census.factors, census.counts, effects, strict=True):
+        used = values[counts > 0]
+        centres.append(np.median(used, axis=0))
+        saved.append(saved_factor(Factor(factor.name, [*compress(factor.labels, counts)]), used - centres[-1]))
+    return np.sum(centres, axis=0), saved
 
 
 def _local_means(residual: Floats, shared: Floats, n_local: int, panel: Panel) -> Floats:

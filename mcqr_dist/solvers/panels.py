@@ -10,6 +10,7 @@ from scipy.linalg import block_diag
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.passes import Passes, Search, ask, slabs
 from mcqr_dist.model.dataset import Dataset
+from mcqr_dist.model.design import Basis, design_gram
 from mcqr_dist.model.effects import Absorption, regress
 from mcqr_dist.model.panel import Valued
 from mcqr_dist.model.pilot import Residuals
@@ -50,12 +51,13 @@ def solve_with_effects(absorption: Absorption, problem: Problem) -> AbsorbedSolu
     effects = Effects(*map(np.hstack, zip(*(query.effects for query in queries), strict=True)))
     slopes = np.vstack([end.solution.slopes for end in ends])
     rows = _projected(dataset, problem.rows.map(partial(_net, effects)), queries, slopes)
-    root = np.linalg.cholesky(rows.total(_gram))
-    whitened = partial(_whitened, turn := np.linalg.inv(root))
+    turn = Basis.of(rows.total(_gram), problem.basis.mean, 1.0).whitener
+    whitened, root = partial(_whitened, turn), np.linalg.inv(turn)
+    rows = dataset.held_passes(rows.map(whitened))
     problem = replace(
         problem,
         basis=problem.basis._replace(whitener=turn @ problem.basis.whitener),
-        rows=(rows := dataset.held_passes(rows.map(whitened))),
+        rows=rows,
         sample=whitened(_net(effects, problem.sample)),
         unscreened=_with_leverage(absorption, whitened(_net(effects, problem.unscreened)), n),
         blocks=None,
@@ -157,7 +159,7 @@ def _with_leverage(absorption: Absorption, sample: Residuals, n: float) -> Resid
 
 
 def _gram(rows: Residuals) -> Floats:
-    return np.dot(rows.z * rows.weights, rows.z.T)
+    return design_gram(rows.z, rows.weights)
 
 
 def _whitened(turn: Floats, rows: Residuals) -> Residuals:
