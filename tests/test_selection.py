@@ -259,8 +259,10 @@ def test_what_cannot_be_done_is_refused(call, options, message):
         call(wide(40, 60), **options)
 
 
-def test_a_factor_can_be_kept_beside_another_term():
+def test_absorbed_effects_are_refused_and_a_kept_factor_stands_in():
     table = make_table(100)
+    with pytest.raises(mcqr_dist.InputError, match="cannot absorb"):
+        mcqr_dist.fit(table, "y1 ~ x + size | g", select=True)
     fit = mcqr_dist.fit(table, "y2 ~ x + size + day + C(g)", select=True, always=["g", "day"])
     assert_finds(fit, ["x", "day", "C(g)[T.north]", "C(g)[T.west]"])
     assert fit.test("g").df == 2
