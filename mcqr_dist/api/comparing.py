@@ -5,18 +5,14 @@ from typing import Unpack
 
 import numpy as np
 
-from mcqr_dist.api.adapting import fit_adaptively
 from mcqr_dist.api.fitting import announced, fit_dataset, opened
 from mcqr_dist.errors import InputError
 from mcqr_dist.inference.sandwich import infer, m_estimate_errors
-from mcqr_dist.model.dataset import Dataset
-from mcqr_dist.model.problem import Problem, prepare
+from mcqr_dist.model.problem import prepare
 from mcqr_dist.options import MAX_ADAPTIVE_COEFFICIENTS, FitOptions, fit_options, is_adaptive, require_between
 from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.results.comparison import Comparison
-from mcqr_dist.results.fit import Fit
 from mcqr_dist.solvers.rivals import coordinatewise_cqr, least_squares, spatial_quantile
-from mcqr_dist.solvers.solve import Solution
 
 
 def compare(
@@ -47,8 +43,10 @@ def compare(
         towards = np.ones(d) if direction is None else np.asarray(direction, float)
         if towards.shape != (d,) or not 0 < np.linalg.norm(towards) < np.inf:
             raise InputError(f"The direction needs {d} numbers, one for each response and not all zero.")
-        fit, problem, solution = fit_dataset(dataset, model | {"reference": None} if is_adaptive(model) else model)
-        adaptive = _adaptive_fit(dataset, problem, solution, model)
+        fit, problem, _ = fit_dataset(dataset, model | {"reference": None} if is_adaptive(model) else model)
+        adaptive = None
+        if d * len(dataset.source.covariates) <= MAX_ADAPTIVE_COEFFICIENTS:
+            adaptive = fit_dataset(dataset, model | {"reference": "adaptive", "standardize": True})[0]
         if problem.kept_weight < 1:  # the rivals are as published, on all rows
             problem = prepare(dataset, problem.options | {"keep_all_rows": True})
         scaled, composite = coordinatewise_cqr(problem, dataset.report)
@@ -69,13 +67,3 @@ def compare(
         found["adaptive"], converged = (adaptive.estimates, adaptive.all_std_errors), converged and adaptive.converged
     coef, errors = ({name: pair[part][:, 1:] for name, pair in found.items()} for part in (0, 1))
     return Comparison(announced(fit), adaptive, coef, errors, converged)
-
-
-def _adaptive_fit(dataset: Dataset, problem: Problem, solution: Solution, model: FitOptions) -> Fit | None:
-    """It goes on from the fit at hand, if that is under the default reference."""
-    if solution.slopes.size > MAX_ADAPTIVE_COEFFICIENTS:
-        return None
-    options: FitOptions = model | {"reference": "adaptive", "standardize": True}
-    if model["standardize"] and problem.options["reference"] is None:
-        return fit_adaptively(dataset, problem, solution, options)[0]
-    return fit_dataset(dataset, options)[0]
