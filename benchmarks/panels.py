@@ -30,6 +30,7 @@ FEOLS = """
 suppressMessages(library(fixest))
 arguments <- commandArgs(TRUE)
 setFixest_nthreads(0)
+setFixest_notes(FALSE)
 table <- as.data.frame(matrix(readBin(arguments[1], "double", file.size(arguments[1]) / 8), ncol = 11, byrow = TRUE))
 names(table) <- c("y1", "y2", paste0("x", 1:7), "firm", "year")
 table$firm <- as.integer(table$firm)
@@ -193,6 +194,6 @@ if __name__ == "__main__":
     if sys.argv[1:] in (["time"], ["memory"]):
         (times if sys.argv[1] == "time" else memory)()
     else:
-        with study(__doc__, 400) as repeat:
+        with study(__doc__, 800) as repeat:
             accuracy(repeat)
             gross_errors(repeat)

@@ -27,6 +27,7 @@ from mcqr_dist.solvers.stopping import StoppingRule, TermSolution, worst
 
 _ANY = 1e9  # a tolerance that moves no effect
 _START_ROWS, _START_PASSES = 8192, 50
+_NEGLIGIBLE = 0.005  # a projection that takes no more of a covariate's variance moves its error by about as much
 _PROJECTION_TOL = 1e-4  # the curvature is out by about this share
 
 
@@ -50,7 +51,9 @@ def solve_with_effects(absorption: Absorption, problem: Problem) -> AbsorbedSolu
     queries = [_query(rule, end) for rule, end in zip(rules, ends, strict=True)]
     effects = Effects(*map(np.hstack, zip(*(query.effects for query in queries), strict=True)))
     slopes = np.vstack([end.solution.slopes for end in ends])
-    rows = _projected(dataset, problem.rows.map(partial(_net, effects)), queries, slopes)
+    rows = problem.rows.map(partial(_net, effects))
+    shared = _projection(dataset, rows, queries, slopes.shape[1])
+    rows = dataset.held_passes(rows.map(partial(_swept, shared, slopes)))
     turn = Basis.of(rows.total(_gram), problem.basis.mean, 1.0).whitener
     whitened, root = partial(_whitened, turn), np.linalg.inv(turn)
     rows = dataset.held_passes(rows.map(whitened))
@@ -63,7 +66,10 @@ def solve_with_effects(absorption: Absorption, problem: Problem) -> AbsorbedSolu
         blocks=None,
         crossing_share=absorption.crossing_share,
     )
-    ends, slopes = rows.run([_restated(rule, end, root) for rule, end in zip(rules, ends, strict=True)]), slopes @ root
+    ends, slopes = [_restated(end, turn, root) for end in ends], slopes @ root
+    counts = np.concatenate([census.counts[at] for at in census.order])[census.n_local :]
+    if np.max(counts @ (shared @ turn.T) ** 2) > _NEGLIGIBLE * census.n_rows:
+        ends = rows.run([_with_hessian(rule, end) for rule, end in zip(rules, ends, strict=True)])
 
     dataset.report(Progress("intercept"))
     [(centre, centred)] = rows.run([find_centre(problem.locations, slopes, np.zeros(len(slopes)), n, options["tol"])])
@@ -101,13 +107,23 @@ def _query(rule: StoppingRule, end: SmoothedSolution) -> EffectQuery:
     return EffectQuery(end.query(rule.term), end.effects, _ANY)
 
 
-def _restated(rule: StoppingRule, end: SmoothedSolution, root: Floats) -> Search[SmoothedSolution]:
-    """The same solution for rows that are net of its effects, and whose covariates were divided by `root`."""
+def _restated(end: SmoothedSolution, turn: Floats, root: Floats) -> SmoothedSolution:
+    """The same solution for rows that are net of its effects, and have covariates turn·z. `root` is the inverse."""
     assert end.effects is not None
-    solution = end.solution._replace(slopes=end.solution.slopes @ root)
-    end = end._replace(solution=solution, effects=Effects(*map(np.zeros_like, end.effects)))
+    slopes, prices = end.solution[:2]
+    both = block_diag(*[turn] * len(slopes), np.eye(len(prices)))
+    return end._replace(
+        solution=end.solution._replace(slopes=slopes @ root),
+        hessian=both @ end.hessian @ both.T,
+        metric=both @ end.metric @ both.T,
+        effects=Effects(*map(np.zeros_like, end.effects)),
+    )
+
+
+def _with_hessian(rule: StoppingRule, end: SmoothedSolution) -> Search[SmoothedSolution]:
+    """Take the Hessian again."""
     sums = yield from ask(_query(rule, end))
-    point = np.concatenate([solution.slopes.ravel(), solution.prices])
+    point = np.concatenate([end.solution.slopes.ravel(), end.solution.prices])
     return end._replace(hessian=evaluation_of(point, sums.prices, damping_metric(end)[1]).hessian)
 
 
@@ -116,18 +132,15 @@ def _net(effects: Effects, rows: Residuals) -> Residuals:
     return replace(rows, y=rows.y - effects.of(rows.levels))
 
 
-def _projected(
-    dataset: Dataset, rows: Passes[Residuals], queries: list[EffectQuery], slopes: Floats
-) -> Passes[Residuals]:
-    """Take from the covariates their regression on the factors: the effects would follow that part of a slope's move.
+def _projection(dataset: Dataset, rows: Passes[Residuals], queries: list[EffectQuery], p: int) -> Floats:
+    """The covariates' regression on the shared factors, whose effects would follow that part of a slope's move.
 
-    The Hessian has only the local effects profiled out, so for the shared ones each row is weighted by its curvature.
+    The Hessian has only the local effects profiled out. To do so for the others, each row is weighted by its curvature.
     """
-    shared: Floats = np.zeros((len(queries[0].effects.shared), slopes.shape[1]))
-    if len(shared):
-        stiff = dataset.held_passes(rows.map(partial(_by_curvature, queries)))
-        shared = regress(dataset, stiff, shared, _PROJECTION_TOL)
-    return dataset.held_passes(rows.map(partial(_swept, shared, slopes)))
+    none = np.zeros((len(queries[0].effects.shared), p))
+    if len(none) == 0:
+        return none
+    return regress(dataset, dataset.held_passes(rows.map(partial(_by_curvature, queries))), none, _PROJECTION_TOL)
 
 
 def _by_curvature(queries: list[EffectQuery], rows: Residuals) -> Valued:
