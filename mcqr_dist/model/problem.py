@@ -140,9 +140,9 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, f
         None if len(first) == n_rows else dataset.passes(source.map(partial(as_columns, origin, moments.weight)))
     )
     samples, whiten = (first, drawn.thinned(sizes[1], seed)), options["standardize"]
-    screened = whiten and not options["keep_all_rows"]
+    screened, n_free = whiten and not options["keep_all_rows"], n_distinct * (floors.free_share if floors else 1)
     found = standardise(
-        samples, marginals, everything, n_distinct, least_step, whiten=whiten and correlated, screened=screened
+        samples, marginals, everything, n_free, least_step, whiten=whiten and correlated, screened=screened
     )
     basis = Basis.of(found.gram, origin, moments.weight)
 

@@ -17,6 +17,7 @@ class Floors(NamedTuple):
 
     spreads: Floats  # (p,): the least for each covariate
     steps: Floats  # (d,): the least for each response
+    free_share: float = 1.0  # of the rows' degrees of freedom, which the effects leave
 
 
 class Marginals(NamedTuple):

@@ -29,6 +29,7 @@ class Labels:
     codes: Integers  # positions in `names`, or -1 where missing
     names: list[str]
     ordered: bool = False  # whether `names` are all the column's categories, in an order that it declares
+    integers: Integers | None = None  # what `names` spell, if the column has that type; they are faster to look up
 
     @classmethod
     def of(cls, codes: Integers, names: Sequence[str | None], ordered: bool = False) -> "Labels":
@@ -38,7 +39,7 @@ class Labels:
         return cls(recode[codes], list(kept), ordered)
 
     def __getitem__(self, rows: slice) -> "Labels":
-        return Labels(self.codes[rows], self.names, self.ordered)
+        return Labels(self.codes[rows], self.names, self.ordered, self.integers)
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,8 @@ class Cells:
             raise InputError(f"{self.name} holds {self.values.type}, which cannot be a category.") from error
         codes = coded.indices.cast(pa.int64()).fill_null(-1).to_numpy()
         if pa.types.is_integer(self.values.type) and not self.notation.missing:  # identifiers come in their millions
-            return Labels(codes.astype(np.int32), coded.dictionary.cast(pa.string()).to_pylist())
+            names = coded.dictionary.cast(pa.string()).to_pylist()
+            return Labels(codes.astype(np.int32), names, integers=coded.dictionary.to_numpy())
         return Labels.of(codes, [*map(self._label, coded.dictionary.to_pylist())], coded.type.ordered)
 
     def _label(self, value: object) -> str | None:
