@@ -78,7 +78,7 @@ def summary(
 @options_of(FitOptions)
 @json_option
 def compare(data: str, formula: str | None, as_json: bool, **options: Any) -> None:
-    """Put MCQR's slopes beside coordinate-wise CQR, spatial quantile regression and least squares."""
+    """Put MCQR's slopes beside the adaptive fit, coordinate-wise CQR, a spatial quantile and least squares."""
     import_pot_alone()
     with progress_display() as progress:
         result = mcqr_dist.compare(data, formula, progress=progress, **given(options))
