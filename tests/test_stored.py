@@ -12,7 +12,13 @@ import mcqr_dist
 from tests.support import apart
 
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda folder: folder.name)
+def holding(name):
+    """The folder of each version that has such a file."""
+    paths = sorted(Path(__file__).with_name("stored").glob(f"*/{name}"))
+    return [pytest.param(path.parent, id=path.parent.name) for path in paths]
+
+
+@pytest.fixture(params=holding("fit.json"))
 def stored(request):
     return request.param
 
@@ -40,6 +46,7 @@ def test_a_checkpoint_resumes(stored, tmp_path):
     np.testing.assert_array_equal(resumed.draws[:8], mcqr_dist.load(stored / "fit.json").draws[:8])
 
 
+@pytest.mark.parametrize("stored", holding("classifier.json"))
 def test_a_classifier_opens_whole_and_predicts_as_it_did(stored, tmp_path):
     classifier = mcqr_dist.MinimaxRiskClassifier.load(stored / "classifier.json")
     assert json.loads(classifier.to_json()) == json.loads((stored / "classifier.json").read_text())
@@ -73,7 +80,14 @@ def use_classifier(path, table):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("name", "use"), [("fit.json", use_fit), ("classifier.json", use_classifier)])
+@pytest.mark.parametrize(
+    ("name", "use", "stored"),
+    [
+        (name, use, *folder.values)
+        for name, use in (("fit.json", use_fit), ("classifier.json", use_classifier))
+        for folder in holding(name)
+    ],
+)
 def test_damage_anywhere_is_harmless_or_refused_in_a_line(name, use, stored, tmp_path):
     table, refusals = pd.read_csv(stored / "table.csv"), []
     for copy in damaged_copies(json.loads((stored / name).read_text()), [None, "a", -1, 0, 99, 0.5, True, [], [1], {}]):
