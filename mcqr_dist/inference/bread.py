@@ -13,7 +13,7 @@ from mcqr_dist.execution.passes import slabs
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import Problem
-from mcqr_dist.model.standardisation import _KNEE as SCALE_KNEE
+from mcqr_dist.model.standardisation import SCALE_KNEE
 from mcqr_dist.products import inner
 from mcqr_dist.solvers.intercept import LocationQuery
 from mcqr_dist.solvers.newton import solve_positive

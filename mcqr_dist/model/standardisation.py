@@ -28,7 +28,7 @@ R = TypeVar("R")
 
 # The scale is an M-estimate: s/(s + knee) averages `level`, for s = ‖r‖²/d. These put the median norm near √d, and
 # hold while fewer than `level` of the rows are far.
-_LEVEL, _KNEE = 0.6, 0.65
+_LEVEL, SCALE_KNEE = 0.6, 0.65
 _MOST_ATOM = 0.25  # a point mass counts for no more in the scale, which would collapse at 1 - `level`
 _FAR = 3.0  # rows much beyond this ‖r‖²/d drop out of the shape, or a cluster of outliers would flatten it
 _SOFTENING = 0.02  # rounds the tip of the spatial median's cone, so that the pilot cannot cling to single rows
@@ -209,7 +209,7 @@ def _weigh(
         line, atom, is_joint, signs = np.ascontiguousarray(y[a]), atoms[a], joint[a], 0.0
         for i in range(n):
             size = shared[i] if is_joint else white[a, i] ** 2
-            part, tied = weights[i] * size / (_KNEE + size), line[i] == atom
+            part, tied = weights[i] * size / (SCALE_KNEE + size), line[i] == atom
             total, mass = total + part, mass + weights[i]
             tied_total, tied_mass = tied_total + tied * part, tied_mass + tied * weights[i]
         level[a, 0, 0], level[a, 0, 1] = total - tied_total, mass - tied_mass
