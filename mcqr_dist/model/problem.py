@@ -22,13 +22,14 @@ from mcqr_dist.model.screening import SET_ASIDE, Screen
 from mcqr_dist.model.smoothing import smooths_rounding, softening
 from mcqr_dist.model.standardisation import Standardisation, pilot_rows, standardise
 from mcqr_dist.model.terms import LINEAR_STEP, Term, make_terms, splits_coarse_responses
-from mcqr_dist.options import MAX_BLOCK_CELLS, ModelOptions, completed
+from mcqr_dist.options import MAX_BLOCK_CELLS, ModelOptions, completed, is_adaptive
 from mcqr_dist.progress import Progress
 
 _SAMPLE_ROWS = 40_000  # the driver holds an eighth of the rows up to this many, or as many as the pilot needs
 # Up to this many rows times reference points, and coefficients in a term, exact matching is the faster way to finish.
 _SMALL_CELLS, _FEW_COEFFICIENTS = 2**14, 32
 _TIGHT = 0.005  # with a smaller tol, any data that fits in one block is finished by exact matching
+_ADAPTIVE_PRECISION = 9.0  # a learnt reference divides a variance by up to about this (benchmarks/adaptive.py)
 _NO_WEIGHT = 1e-3  # a row that keeps less has none
 _SKETCH = 4096
 # Two clusters: a scatter this elongated, whose long axis reaches both within this whitened distance, with this share of
@@ -142,7 +143,14 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, f
     samples, whiten = (first, drawn.thinned(sizes[1], seed)), options["standardize"]
     screened, n_free = whiten and not options["keep_all_rows"], n_distinct * (floors.free_share if floors else 1)
     found = standardise(
-        samples, marginals, everything, n_free, least_step, whiten=whiten and correlated, screened=screened
+        samples,
+        marginals,
+        everything,
+        n_free,
+        least_step,
+        whiten=whiten and correlated,
+        screened=screened,
+        precision=_ADAPTIVE_PRECISION if is_adaptive(options) else 1.0,
     )
     basis = Basis.of(found.gram, origin, moments.weight)
 

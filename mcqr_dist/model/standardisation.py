@@ -83,10 +83,12 @@ def standardise(
     *,
     whiten: bool,
     screened: bool,
+    precision: float = 1.0,
 ) -> Standardisation:
     """`samples` have the sizes of `pilot_rows`, and `marginals` describes the covariates of the first.
 
-    `everything` is None if they are all the rows. `n` is the effective number of those.
+    `everything` is None if they are all the rows. `n` is the effective number of those. `precision` is how many
+    times smaller than usual the slopes' variance may be.
     """
     (sample, larger), (d, p) = samples, (len(samples[0].y), len(samples[0].z))
     marks = np.sin(np.arange(1.0, p + 1)) / marginals.spread @ sample.z
@@ -117,7 +119,7 @@ def standardise(
         state, search = search.settle(state, _ROUGH / 2), replace(search, sample=larger)
         if len(larger) > 2 * len(sample):
             state = search.settle(state, 0.3 / np.sqrt(len(larger)))
-        state, kept = search.correct(state, everything, n)
+        state, kept = search.correct(state, everything, n * precision)
     return Standardisation(state.pilot, state.screen, resolution, state.atom_shares, coarse, kept)
 
 
