@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 
 import mcqr_dist
 from mcqr_dist import InputError, MCQRWarning
+from mcqr_dist.data.tables import typed
 from mcqr_dist.execution import journal, runner
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.placement import runner_at
@@ -200,6 +201,18 @@ def test_covariates_that_the_effects_absorb_are_dropped_and_named():
     plain = mcqr_dist.fit(data, TWO_WAY)
     assert apart(plain, fit.coef) < 0.05
     np.testing.assert_allclose(fit.predict(data), plain.predict(data), atol=0.05)
+
+
+def test_integer_levels_read_in_batches_equal_their_text(monkeypatch):
+    monkeypatch.setattr(typed, "BATCH_ROWS", 50)
+    data = panel(80, 4).sample(frac=1, random_state=0)
+    data["firm"] = 7 * data.firm.str[1:].astype(int) - 490
+    numbers, text = (mcqr_dist.fit(rows, TWO_WAY) for rows in (data, data.astype({"firm": str})))
+    assert numbers.absorbed == text.absorbed
+
+
+def test_a_panel_with_one_row_to_spare_claims_no_exact_fit():
+    assert not (mcqr_dist.fit(panel(3, 2), "y1 + y2 ~ x1 + x2 | firm").std_error < 0.1).any()
 
 
 def test_a_combination_of_columns_is_one_factor():

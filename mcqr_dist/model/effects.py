@@ -76,7 +76,7 @@ def absorb(dataset: Dataset, options: ModelOptions) -> Absorption:
     marginals = Marginals.of(sample[:, :p].T, np.ones(len(sample)))
     n_nested = int(np.clip(count_nested(panels, census), 1, census.n_effects))
     crossing = (census.n_effects - n_nested) / (census.n_rows - n_nested)
-    floors = Floors(*least)
+    floors = Floors(*least, free_share=1 - (census.n_effects - 1) / census.n_rows)
     return Absorption(
         dataset.derived(source, rows), floors, census, Passes[Panel](weighed), shared, within, marginals, crossing
     )

@@ -1,7 +1,7 @@
 """Numbering the levels of a formula's absorbed factors, in the one pass that encodes a table."""
 
 from collections import defaultdict
-from itertools import count
+from itertools import count, filterfalse
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class AbsorbedTerm:
         self.name = ":".join(name.text for name in term)
         self.variables = [Variable(name.text, "labels" if name.is_column else "expression") for name in term]
         self._numbers: dict[str, int] = defaultdict(count().__next__)
+        self._integers = np.array([[0], [-1]])  # those seen, sorted, above their numbers; the last column is padding
 
     def uses(self) -> list[Use]:
         return [use for variable in self.variables for use in variable.expression.root.uses()]
@@ -42,18 +43,36 @@ class AbsorbedTerm:
         """Of each row's level, or -1."""
         labels = self.labels(batch)
         used = np.flatnonzero(np.bincount(labels.codes + 1)[1:])
-        names = labels.names if len(used) == len(labels.names) else [labels.names[at] for at in used.tolist()]
         numbers = np.full(len(labels.names) + 1, -1, np.int32)
-        numbers[used] = np.fromiter(map(self._numbers.__getitem__, names), np.int32, len(names))
+        if labels.integers is None or not np.can_cast(labels.integers.dtype, np.int64):
+            numbers[used] = self._by_name(labels, used)
+        else:
+            numbers[used] = self._by_integer(labels, labels.integers[used], used)
         if len(self._numbers) > MAX_LEVELS:
             raise InputError(f"{self.name} has more than {MAX_LEVELS:,} levels, which is the limit. Merge some.")
         return numbers[labels.codes]
+
+    def _by_name(self, labels: Labels, used: Integers) -> Integers:
+        names = map(labels.names.__getitem__, used.tolist())
+        return np.fromiter(map(self._numbers.__getitem__, names), np.int32, len(used))
+
+    def _by_integer(self, labels: Labels, integers: Integers, used: Integers) -> Integers:
+        """The same numbers, but only a new integer is looked up by its name, which takes ten times as long."""
+        order, numbers = np.argsort(integers), np.empty(len(used), np.int32)
+        places = np.searchsorted(self._integers[0, :-1], integers[order])
+        found, numbers[order] = self._integers[:, places]
+        new = (found != integers[order]) | (numbers[order] < 0)
+        fresh = np.sort(order[new])
+        numbers[fresh] = self._by_name(labels, used[fresh])
+        if len(fresh):
+            self._integers = np.insert(self._integers, places[new], [integers[order[new]], numbers[order[new]]], axis=1)
+        return numbers
 
     def factor(self) -> Factor:
         """The levels seen so far."""
         labels, spellings = list(self._numbers), dict[str, str]()
         if not any(variable.expression.match_case for variable in self.variables):
-            for label in (label for label in labels if not label.isdigit()):
+            for label in filterfalse(str.isdigit, labels):
                 if (other := spellings.setdefault(label.casefold(), label)) != label:
                     pairs = zip(self.variables, other.split(JOINER), label.split(JOINER), strict=True)
                     raise two_spellings(*next(pair for pair in pairs if pair[1] != pair[2]))
