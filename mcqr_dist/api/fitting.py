@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Unpack
+from typing import Unpack
 
 from mcqr_dist.api.absorbing import fit_with_effects
 from mcqr_dist.api.adapting import fit_adaptively, require_room_to_adapt
@@ -26,7 +26,7 @@ from mcqr_dist.solvers.solve import Solution, solve
 
 
 def fit(
-    data: Any,
+    data: object,
     formula: str | None = None,
     *,
     out: PathLike | None = None,
@@ -35,14 +35,31 @@ def fit(
 ) -> Fit:
     """Fit y = intercept + coef·x + noise by multiple-output composite quantile regression.
 
-    `coef` (d, p) minimises, over all n rows, the largest mean of u·(y - coef·x) among the couplings of the
+    `coef` (d, p) minimises, over the rows that are not set aside as gross errors,
+    the largest mean of u·(y - coef·x) among the couplings of the
     rows with a reference sample u. The intercept is the spatial median of the standardised residuals.
 
-    `data` is a path or URL, a zarr group, a DataFrame, an xarray Dataset, or a pair (X, Y) of NumPy or Dask
-    arrays of shapes (n, p) and (n, d). Tables take a `formula` such as "y1 + y2 ~ x + C(g)". The options are
-    those of `mcqr-dist fit` with underscores, and `client=` runs on a `distributed` client. `progress` is
-    called with a `Progress` after each pass. With `out`, the result is saved there, and a long fit that is
-    interrupted resumes when repeated. Raises `InputError` if the data or options cannot be used.
+    Parameters
+    ----------
+    data : path, URL, zarr group, frame, xarray Dataset, or pair (X, Y)
+        X is (n, p) and Y is (n, d).
+    formula : str, optional
+        The model for a table, such as "y1 + y2 ~ x + C(g)".
+    out : path, optional
+        Where to save the result. A long fit that is interrupted then resumes when repeated.
+    progress : callable, optional
+        Is given a `Progress` after each pass.
+    **options
+        Those of `mcqr-dist fit`, with underscores. `client` runs the fit on a `distributed` client.
+
+    Returns
+    -------
+    Fit
+
+    Raises
+    ------
+    InputError
+        If the data or the options cannot be used.
     """
     return announced(fit_quietly(data, formula, fit_options(options), progress, out))
 
@@ -62,7 +79,7 @@ def fit_quietly(
 
 @contextmanager
 def opened(
-    data: Any, formula: str | None, options: FitOptions, progress: Listener, out: PathLike | None = None
+    data: object, formula: str | None, options: FitOptions, progress: Listener, out: PathLike | None = None
 ) -> Iterator[Dataset]:
     """The data on its runner. It is opened before any worker starts, and a checkpoint outlives only a failure."""
     with ExitStack() as cleanup:
