@@ -35,9 +35,8 @@ def fit(
 ) -> Fit:
     """Fit y = intercept + coef·x + noise by multiple-output composite quantile regression.
 
-    `coef` (d, p) minimises, over the rows that are not set aside as gross errors,
-    the largest mean of u·(y - coef·x) among the couplings of the
-    rows with a reference sample u. The intercept is the spatial median of the standardised residuals.
+    `coef` (d, p) minimises the largest mean of u·(y - coef·x) among the couplings of the rows with a reference sample
+    u, after gross errors are set aside. The intercept is the spatial median of the standardised residuals.
 
     Parameters
     ----------

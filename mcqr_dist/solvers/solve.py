@@ -36,7 +36,8 @@ _ROWS_PER_COVARIATE = 300  # a smaller subsample would only add noise to the pil
 _MOST_NEIGHBOURS = 30  # caps the first guess at a price's curvature
 # The curvature is taken within n/_ROUGH_ROWS standard errors of the optimum, between these bounds: the fewer the
 # rows, the more it depends on just where it is taken.
-_ROUGH_ROWS, _ROUGH_TOLS = 1e5, (0.005, 0.2)
+_ROUGH_ROWS, _ROUGH_TOLS = 1e5, (0.001, 0.2)
+_FINER = 0.05  # but no closer than this times tol. At 200 rows, stopping at tol itself moved an error by 2%.
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ def _widely(problem: Problem, rule: StoppingRule, start: SmoothedSolution) -> Se
     wide, last = for_errors(rule.term, problem.n_distinct), _last_smoothing(problem, rule, start)
     if not problem.is_exact(rule.term) and wide.is_close_to(last):
         return continuation(rule, start, last, other_rows=True)
-    tol = max(rule.tol, float(np.clip(problem.n_distinct / _ROUGH_ROWS, *_ROUGH_TOLS)))
+    tol = max(rule.tol * _FINER, float(np.clip(problem.n_distinct / _ROUGH_ROWS, *_ROUGH_TOLS)))
     return continuation(replace(rule, tol=tol), start, wide, other_rows=True)
 
 
