@@ -20,11 +20,11 @@ from mcqr_dist.execution.passes import Search, ask, slabs
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.smoothing import Smoothing
-from mcqr_dist.model.terms import Term
+from mcqr_dist.model.terms import COARSE_STEP, LINEAR_STEP, Term
 from mcqr_dist.products import inner
 from mcqr_dist.solvers.newton import Evaluation, minimise, solve_positive
 from mcqr_dist.solvers.stopping import Certificate, Status, StoppingRule, TermSolution
-from mcqr_dist.transport.curvature import Curvature, curvature
+from mcqr_dist.transport.curvature import Curvature, curvature, evened_bands
 from mcqr_dist.transport.norms import RoundMatching, match_round
 from mcqr_dist.transport.shared import Coupling, assign
 from mcqr_dist.transport.sums import Tally, tally
@@ -58,7 +58,14 @@ class PriceQuery:
 
     def __call__(self, rows: Residuals) -> PriceSums:
         width = max(self.term.size, self.term.dim**2)  # a row's shares, or the scatter of its points
-        return add_all(*(self.sums(slab, *self.couple(slab)) for slab in slabs(rows, width)))
+        return add_all(*map(self._sums, slabs(rows, width)))
+
+    def _sums(self, rows: Residuals) -> PriceSums:
+        (coupling, sums, bands), term = self.couple(rows), self.term
+        if term.dim == 1 and COARSE_STEP < term.step <= LINEAR_STEP:
+            residuals = (rows.y[term.columns] - self.slopes @ rows.z)[0]
+            bands = evened_bands(coupling, bands, residuals, term.points[:, 0], self.prices)
+        return self.sums(rows, coupling, sums, bands)
 
     def couple(self, rows: Residuals) -> tuple[Coupling, Tally, Floats]:
         """The rows' coupling, its tally, and their bands."""

@@ -34,6 +34,47 @@ def curvature(coupling: Coupling, bands: Floats, weights: Floats, z: Floats, poi
     return Curvature(prices, cross.reshape(m, k * p).T, slopes.reshape(k * p, k * p), squares)
 
 
+def evened_bands(coupling: Coupling, bands: Floats, residuals: Floats, points: Floats, prices: Floats) -> Floats:
+    """For residuals (n,) and points (m,) on a line, the bands under which `curvature` changes continuously.
+
+    A row's curvature jumps when a point enters its band, and tied rows all jump together. So the points on either
+    side of a band's edge count in part, by where the edge lies between them.
+    """
+    order = np.argsort(points)
+    return _evened(*coupling, bands, residuals, np.argsort(order), points[order], prices[order])
+
+
+@kernel
+def _evened(
+    starts: Integers,
+    targets: Integers,
+    shares: Floats,
+    bands: Floats,
+    residuals: Floats,
+    places: Integers,
+    points: Floats,
+    prices: Floats,
+) -> Floats:
+    evened = bands.copy()
+    for i in range(len(bands)):
+        count, total, squares, low, high = float(starts[i + 1] - starts[i]), 0.0, 0.0, len(points), 0
+        if count < 3:
+            continue
+        for at in range(starts[i], starts[i + 1]):
+            j = places[targets[at]]
+            total, squares, low, high = total + points[j], squares + points[j] ** 2, min(low, j), max(high, j)
+        scatter, level = squares - total**2 / count, points[j] * residuals[i] - prices[j] - bands[i] * shares[at]
+        for inside, outside in ((low, low - 1), (high, high + 1)):
+            if 0 <= outside < len(points):
+                above = points[inside] * residuals[i] - prices[inside] - level
+                below = level - (points[outside] * residuals[i] - prices[outside])
+                part = min(max(above / max(above + below, 1e-300), 0.0), 1.0) - 0.5
+                point = points[outside if part > 0 else inside]
+                count, total, squares = count + part, total + part * point, squares + part * point**2
+        evened[i] *= scatter / max(squares - total**2 / count, scatter / 4, 1e-300)
+    return evened
+
+
 @cache
 def _labels(m: int) -> Integers:
     """Random 64-bit numbers for the points, whose sum tells sets of points apart."""
