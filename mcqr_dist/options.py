@@ -155,14 +155,20 @@ def completed(kind: type[Declared], given: Mapping[str, object]) -> Declared:
     return cast(Declared, values)
 
 
+def _texts(given: object) -> list[str]:
+    """One value or several, such as -999 or ["?", "-"], as a list of text."""
+    if given is None:
+        return []
+    return [*map(str, given)] if isinstance(given, Iterable) and not isinstance(given, str) else [str(given)]
+
+
 def read_options(given: Mapping[str, object]) -> ReadOptions:
     """The reading options among those given, with `missing` and `columns` as lists."""
     options = completed(ReadOptions, given)
-    missing, columns = options["missing"], options["columns"]
-    options["missing"] = [missing] if isinstance(missing, str) else [str(mark) for mark in missing]
-    if columns is not None:
+    options["missing"] = _texts(options["missing"])
+    if (columns := options["columns"]) is not None:
         options["columns"] = [
-            str(name).strip() for name in (columns.split(",") if isinstance(columns, str) else columns)
+            name.strip() for name in _texts(columns.split(",") if isinstance(columns, str) else columns)
         ]
     return options
 
@@ -188,9 +194,7 @@ def fit_options(given: Mapping[str, object]) -> FitOptions:
     require_count("max_passes", options["max_passes"], 1)
     require_count("block_size", options["block_size"], *BLOCK_SIZES)
     require_between("penalty", options["penalty"], 0.01, 1000)
-    always = () if options["always"] is None else options["always"]
-    is_one = isinstance(always, str) or not isinstance(always, Iterable)
-    options["always"] = [str(term) for term in ([always] if is_one else always)]
+    options["always"] = _texts(options["always"])
     if not options["select"] and (options["always"] or options["penalty"] != 1):
         raise InputError("--penalty and --always say how to select covariates. Add --select, or leave them out.")
     if options["serial"] is not None:

@@ -36,6 +36,16 @@ def test_a_converted_store_holds_the_same_model_and_rows(stored):
     assert apart(new, old.coef) < 0.1
 
 
+@pytest.mark.parametrize("stored", holding("panel.json"))
+def test_a_fit_and_a_store_with_absorbed_effects_open_whole(stored, tmp_path):
+    old, new = mcqr_dist.load(stored / "panel.json"), mcqr_dist.fit(stored / "panel.zarr")
+    assert old.to_dict() == json.loads((stored / "panel.json").read_text())
+    old.write_predictions(stored / "table.csv", tmp_path / "now.csv")
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "now.csv"), pd.read_csv(stored / "panel.csv"))
+    assert (new.digest, new.encoding) == (old.digest, old.encoding)
+    assert apart(new, old.coef) < 0.1
+
+
 def test_a_checkpoint_resumes(stored, tmp_path):
     (tmp_path / "boot.json.checkpoint").mkdir()
     shutil.copy(stored / "replicates.jsonl", tmp_path / "boot.json.checkpoint")

@@ -120,4 +120,5 @@ def _ties(values: Floats, marks: Floats, weights: Floats) -> tuple[float, float]
     nearest = np.minimum(np.r_[np.inf, gaps], np.r_[gaps, np.inf])
     counted = np.where(mass > mass.sum() / 2, 0, mass)  # one dominant value is a point mass, not a lattice
     step = np.quantile(nearest * tied, np.linspace(0.25, 0.75, 51), weights=counted, method="inverted_cdf").mean()
+    tied &= np.diff(firsts, append=len(values)) > 2  # two rows are no point mass, however heavy
     return float(step), levels[np.argmax(mass * tied)] if tied.any() else np.nan
