@@ -102,7 +102,7 @@ def test_hypotheses_give_the_wald_statistic(fit, hypothesis, rows, values):
     result = fit.test(hypothesis)
     degrees = result.df_denominator + q - 1  # Hotelling's
     assert fit.all_degrees_of_freedom.min() - 1e-9 <= degrees <= 600 - 5
-    statistic = wald * (degrees - q + 1) / (degrees * q) / (1 + (q - 1) * fit.errors["curvature_noise"])
+    statistic = wald * (degrees - q + 1) / (degrees * q) / (1 + 5 * (q - 1) * fit.errors["curvature_noise"])
     assert (result.df, result.statistic) == (q, pytest.approx(statistic))
     assert result.p_value == pytest.approx(stats.f.sf(statistic, q, degrees - q + 1))
 

@@ -9,8 +9,8 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 
 # Noise in the curvature inflates F by the number of restrictions times its variance: once through the covariance, and
-# about twice more through the estimates. Set on the tests of all slopes in benchmarks/coverage.py.
-_CURVATURE_FACTOR = 3.0
+# again through the estimates. The factor is set so that tests of all slopes (benchmarks/coverage.py) reject 5%.
+_CURVATURE_FACTOR = 5.0
 
 
 class CovarianceNoise(NamedTuple):
@@ -21,14 +21,18 @@ class CovarianceNoise(NamedTuple):
     curvature: float  # the relative variance of an entry of the bread's curvature
     shape: float  # is added to `overlap`, for scores whose tails are heavier than Gaussian
 
-    def joint_degrees(self, shares: Floats, rank: int) -> float:
+    def joint_degrees(self, shares: Floats, copies: Floats, rank: int) -> float:
         """Those of the Wishart matrix with the same total variance (Pustejovsky and Tipton).
 
         `shares` (d, 1 + p) is how much of the tested directions each estimate makes up, and adds up to `rank`.
+        Estimates that move as one, such as contrasts with a rare reference level, have their noise in one direction.
+        So an estimate with several such `copies` counts in part, and the directions between them count as usual ones.
         """
-        by_term, own = shares.sum(axis=0), np.sum(shares / self.degrees, axis=0)
         if rank == 1:
-            return float(1 / own.sum())
+            return float(1 / np.sum(shares / self.degrees))
+        noise = 1 / self.degrees
+        noise = noise / copies + np.minimum(noise, self.overlap.min()) * (1 - 1 / copies)
+        by_term, own = shares.sum(axis=0), np.sum(shares * noise, axis=0)
         pairs = np.outer(by_term, by_term) * self.overlap
         np.fill_diagonal(pairs, by_term * own)
         return float(1 / ((pairs.sum() + own.sum()) / (rank * (rank + 1)) + (1 - 1 / rank) * self.shape))
@@ -55,8 +59,9 @@ def wald(
         raise InputError("The equations of the hypothesis contradict each other.")
     shares = np.zeros(noise.degrees.shape)
     shares.flat[used] = np.sum(right**2, axis=0)
-    degrees = noise.joint_degrees(shares, rank)
-    covariance = right @ correlation[np.ix_(used, used)] @ right.T
+    copies, response, tested = np.ones(shares.shape), used // shares.shape[1], correlation[np.ix_(used, used)]
+    copies.flat[used] = np.sum(tested**2 * (response == response[:, None]), axis=1)
+    degrees, covariance = noise.joint_degrees(shares, copies, rank), right @ tested @ right.T
     if degrees - rank + 1 < 0.5 or np.linalg.eigvalsh(covariance)[0] < 1e-13:
         raise InputError(
             f"{rank} restrictions cannot be tested together: their covariance is singular, or rests on too few "

@@ -15,7 +15,7 @@ from mcqr_dist.products import inner
 from mcqr_dist.solvers.newton import Evaluation, minimise
 from mcqr_dist.solvers.stopping import Status, worst
 
-_LEAST_TOL = 1e-4  # the softened tip moves the centre by more than this
+_LEAST_TOL = 1e-7  # the gradient is lost in rounding error below this
 _MAX_PASSES = 200  # it takes under twenty, and `max_passes` is for the slopes
 
 
