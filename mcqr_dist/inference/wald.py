@@ -11,6 +11,7 @@ from mcqr_dist.errors import InputError
 # Noise in the curvature inflates F by the number of restrictions times its variance: once through the covariance, and
 # again through the estimates. The factor is set so that tests of all slopes (benchmarks/coverage.py) reject 5%.
 _CURVATURE_FACTOR = 5.0
+_BETWEEN = 0.25  # of their noise; set so that tests of a spline, and of a factor with a rare reference, reject about 5%
 
 
 class CovarianceNoise(NamedTuple):
@@ -26,12 +27,13 @@ class CovarianceNoise(NamedTuple):
 
         `shares` (d, 1 + p) is how much of the tested directions each estimate makes up, and adds up to `rank`.
         Estimates that move as one, such as contrasts with a rare reference level, have their noise in one direction.
-        So an estimate with several such `copies` counts in part, and the directions between them count as usual ones.
+        So an estimate with several such `copies` counts in part, and the directions between them are less noisy.
         """
         if rank == 1:
             return float(1 / np.sum(shares / self.degrees))
         noise = 1 / self.degrees
-        noise = noise / copies + np.minimum(noise, self.overlap.min()) * (1 - 1 / copies)
+        between = np.clip(self.overlap.min(), noise * _BETWEEN, noise)
+        noise = noise / copies + between * (1 - 1 / copies)
         by_term, own = shares.sum(axis=0), np.sum(shares * noise, axis=0)
         pairs = np.outer(by_term, by_term) * self.overlap
         np.fill_diagonal(pairs, by_term * own)
