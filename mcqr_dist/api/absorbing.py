@@ -12,7 +12,7 @@ from mcqr_dist.inference.sandwich import Sandwich, infer
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.design import invert_gram
 from mcqr_dist.model.effects import Absorption, absorb
-from mcqr_dist.model.panel import Census, Panel, starts_of
+from mcqr_dist.model.panel import LevelCounts, Panel, starts_of
 from mcqr_dist.model.problem import Problem, prepare
 from mcqr_dist.model.screening import Screen
 from mcqr_dist.model.terms import MAX_JOINT
@@ -85,7 +85,7 @@ def _in_data_units(absorption: Absorption, problem: Problem, coef: Floats, effec
     return [parts[at] for at in np.argsort(census.order)]
 
 
-def _normalised(census: Census, effects: list[Floats]) -> tuple[Floats, list[SavedFactor]]:
+def _normalised(census: LevelCounts, effects: list[Floats]) -> tuple[Floats, list[SavedFactor]]:
     """The sum of the factors' median effects, and the effects less those medians, of the levels that have rows."""
     centres, saved = [], []
     for factor, counts, values in zip(census.factors, census.counts, effects, strict=True):

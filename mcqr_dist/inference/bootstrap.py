@@ -15,7 +15,7 @@ from mcqr_dist.inference.bread import BreadQuery, gain
 from mcqr_dist.inference.sandwich import infer
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.pilot import Residuals
-from mcqr_dist.model.problem import Location, Problem
+from mcqr_dist.model.problem import InterceptTerm, Problem
 from mcqr_dist.model.terms import Term
 from mcqr_dist.randomness import mix, uniform
 from mcqr_dist.solvers.continuation import continuation
@@ -109,7 +109,7 @@ class _Refit:
     slopes: Floats
     gain: Floats
     centre: Floats
-    locations: list[Location]
+    locations: list[InterceptTerm]
     weights: Weights
     tol: float
     relearn: Callable[[], Search[list[Term]]] | None

@@ -46,7 +46,7 @@ class Grouping:
         return first if not second or second[0] is None else mix(first, second[0]).view(np.int64)
 
 
-class Design(NamedTuple):
+class WhitenedTerms(NamedTuple):
     """The terms, in coordinates x = whitener·(1, z) in which Σ w·x·xᵀ is the identity."""
 
     whitener: Floats
@@ -56,7 +56,7 @@ class Design(NamedTuple):
     absorbed: bool  # whether effects that cross the groups were taken out of z
 
     @classmethod
-    def of(cls, products: Floats, terms: Floats, absorbed: bool) -> "Design":
+    def of(cls, products: Floats, terms: Floats, absorbed: bool) -> "WhitenedTerms":
         """From Σ w·(1, z)·(1, z)ᵀ, and the terms' directions in (1, z)."""
         colour = np.linalg.cholesky(products)
         terms = terms @ (whitener := np.linalg.inv(colour)).T
@@ -66,7 +66,13 @@ class Design(NamedTuple):
 
 
 def squares_by(
-    grouping: Grouping, rows: Passes[Residuals], scorer: Scorer, design: Design, pages: int, cells: int, jackknife: bool
+    grouping: Grouping,
+    rows: Passes[Residuals],
+    scorer: Scorer,
+    design: WhitenedTerms,
+    pages: int,
+    cells: int,
+    jackknife: bool,
 ) -> tuple[Squares, int]:
     """The squares of the units' scores, and the number of units. Rows are gathered about `cells` values at a time."""
     total, count = None, 0
@@ -102,7 +108,7 @@ def _parts(sums: Floats, n_terms: int) -> list[Floats]:
 class _UnitQuery:
     grouping: Grouping
     scorer: Scorer
-    design: Design
+    design: WhitenedTerms
     page: int
     pages: int
     jackknife: bool
@@ -210,7 +216,7 @@ class _Factors:
 class _FactorQuery:
     grouping: Grouping
     scorer: Scorer
-    design: Design
+    design: WhitenedTerms
     keys: Integers
 
     def __call__(self, rows: Residuals) -> _Factors | None:

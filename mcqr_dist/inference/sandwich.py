@@ -10,7 +10,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.inference.bread import BreadQuery, BreadSums, Rescaling, bread, curvature_noise
-from mcqr_dist.inference.dependence import Design, Grouping, squares_by, unit_width
+from mcqr_dist.inference.dependence import Grouping, WhitenedTerms, squares_by, unit_width
 from mcqr_dist.inference.jackknife import Correction, correction
 from mcqr_dist.inference.scores import Largest, PlainScorer, RowQuery, Scorer, TransportScorer
 from mcqr_dist.inference.wald import CovarianceNoise
@@ -122,7 +122,7 @@ def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> _Meats:
         (meat, light, heavy), sums, neighbours, leverage = problem.rows.total(RowQuery(scorer, terms, jackknife))
         return _Meats([meat], [correction(light, heavy, len(terms))], [], sums, _serial(neighbours), leverage)
     survey, d = problem.rows.total(_SurveyQuery(scorer, ways)), len(problem.pilot.centre)
-    design = Design.of(survey.products, terms, problem.crossing_share > 0)
+    design = WhitenedTerms.of(survey.products, terms, problem.crossing_share > 0)
     cells = int(np.clip(_PAGE_SHARE * n * (d + len(terms)), *_PAGE_CELLS))
     found = _Meats([], [], [], survey.bread, 0.0, survey.leverage)
     for way, pieces in zip(ways, survey.pieces, strict=True):

@@ -21,7 +21,7 @@ from mcqr_dist.execution.passes import Passes
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.design import invert_gram
-from mcqr_dist.model.panel import Census, Panel, Valued, count_nested, deal_by_level, starts_of, take_census
+from mcqr_dist.model.panel import LevelCounts, Panel, Valued, count_nested, deal_by_level, starts_of, take_census
 from mcqr_dist.model.redundancy import listed
 from mcqr_dist.model.resolution import SCALES_PER_ATOM, Floors, Marginals, Resolution
 from mcqr_dist.model.sweeping import LevelWeights, level_sums, shared_effects, swept
@@ -48,7 +48,7 @@ _SHORT_LEVEL = 40  # up to this many rows, counting ranks finds a median faster 
 class Absorption:
     dataset: Dataset  # of the swept rows, without the covariates that the effects absorb
     floors: Floors
-    census: Census
+    census: LevelCounts
     panels: Passes[Panel]  # under the sweep's weights
     shared: Floats  # (shared levels, p + d): what the sweep took out
     within: Floats  # (p + d, p + d): the scatter that least squares on the factors leaves
@@ -93,7 +93,7 @@ def _refuse_unusable(options: ModelOptions) -> None:
             raise InputError(f"{option} cannot be used with absorbed effects: {cause}. Leave it out.")
 
 
-def _too_few_rows(census: Census) -> RankError:
+def _too_few_rows(census: LevelCounts) -> RankError:
     names = listed([factor.name for factor in census.factors])
     return RankError(
         f"Too few rows for the effects of {names}: {sum(census.alone):,} are alone in their level, and the other "
@@ -151,7 +151,7 @@ def _steps(sample: Floats, p: int) -> Floats:
     return Resolution.of(sample[:, p:].T, marks, np.full(len(sample), 1 / len(sample))).step
 
 
-def _swept_source(dataset: Dataset, census: Census, columns: list[int]) -> Source:
+def _swept_source(dataset: Dataset, census: LevelCounts, columns: list[int]) -> Source:
     source, moments, origin = dataset.source, dataset.moments, dataset.source.origin
     assert origin.encoding is not None
     covariates, notes = origin.encoding["covariates"], origin.notes

@@ -25,7 +25,7 @@ MAX_LEVEL_CELLS = 2**25  # rows of one local level times columns of X and Y: a t
 _ONE_GROUP = 1e-10  # a variance of uniform numbers that is only rounding error
 
 
-class Census(NamedTuple):
+class LevelCounts(NamedTuple):
     """The levels, once rows that are alone in theirs have been left out."""
 
     factors: list[Factor]
@@ -56,7 +56,7 @@ class Census(NamedTuple):
         return int(sum(np.count_nonzero(counts) - 1 for counts in self.counts)) + 1
 
 
-def take_census(dataset: Dataset) -> Census:
+def take_census(dataset: Dataset) -> LevelCounts:
     """Leaving out a row can leave another alone in its level of another factor, so the count is repeated."""
     factors = dataset.source.origin.factors
     sizes = [len(factor.labels) for factor in factors]
@@ -70,7 +70,7 @@ def take_census(dataset: Dataset) -> Census:
     while True:
         counts = levels.total(partial(_count, live))
         if (at := next((at for at, own in enumerate(counts) if (own == 1).any()), None)) is None:
-            return Census(factors, counts, alone)
+            return LevelCounts(factors, counts, alone)
         alone[at] += int(np.sum(counts[at] == 1))
         live = [own > (1 if factor == at else 0) for factor, own in enumerate(counts)]
 
@@ -134,7 +134,7 @@ def whole_levels(starts: Integers, size: int) -> Iterator[slice]:
     return (slice(start, stop) for start, stop in pairwise(cuts.tolist()))
 
 
-def deal_by_level(dataset: Dataset, census: Census) -> Partitions[Panel]:
+def deal_by_level(dataset: Dataset, census: LevelCounts) -> Partitions[Panel]:
     """Runs of local levels with about equally many rows. Without groups of their own, rows get the first factor's."""
     counts, width = census.counts[census.order[0]], dataset.width
     if counts.max() * width > MAX_LEVEL_CELLS:
@@ -186,7 +186,7 @@ def _joined(factors: list[int], edges: Integers, dealt: _Parts) -> Panel:
     return Panel(numbers, whole.get("weights", np.ones(len(order))), values, rows)
 
 
-def count_nested(panels: Partitions[Panel], census: Census) -> int:
+def count_nested(panels: Partitions[Panel], census: LevelCounts) -> int:
     """How many levels lie wholly within one group, of either grouping."""
     local, moments = panels.total(partial(_group_marks, int(census.edges[-1])))
     count, total, squares = moments.transpose(1, 0, 2)

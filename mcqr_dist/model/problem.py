@@ -37,7 +37,7 @@ _SKETCH = 4096
 _ELONGATED, _SPANNED, _HOLLOW, _ROWS_TO_SEE_A_GAP = 3, 6, 0.08, 50
 
 
-class Location(NamedTuple):
+class InterceptTerm(NamedTuple):
     """Whitened responses whose intercept is one spatial median, and how far its tip is rounded."""
 
     columns: slice
@@ -56,7 +56,7 @@ class Problem:
     basis: Basis
     pilot: PilotFit  # on x less the basis's mean. Its whitener puts the coarse responses last.
     terms: list[Term]
-    locations: list[Location]
+    locations: list[InterceptTerm]
     rows: Passes[Residuals]  # under their screened weights, which may be zero
     sample: Residuals  # of those with weight, held here; all of them if they are few
     unscreened: Residuals  # a sample of all the rows, under their own weights
@@ -100,7 +100,7 @@ class Problem:
             self,
             pilot=self.pilot._replace(whitener=np.diag(1 / scales)),
             terms=terms,
-            locations=[Location(slice(0, len(scales)), softening(0.0))],
+            locations=[InterceptTerm(slice(0, len(scales)), softening(0.0))],
             rows=self.rows.map(move),
             sample=move(self.sample),
             unscreened=move(self.unscreened),
@@ -179,7 +179,7 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, f
         pilot=pilot,
         terms=terms,
         locations=[
-            Location(slice(start, stop), softening(max(t.step for t in terms if start <= t.columns.start < stop)))
+            InterceptTerm(slice(start, stop), softening(max(t.step for t in terms if start <= t.columns.start < stop)))
             for start, stop in pairwise(edges)
         ],
         rows=rows,

@@ -19,7 +19,7 @@ from mcqr_dist.execution.runner import Runner
 from mcqr_dist.options import MAX_COEFFICIENTS, MAX_COVARIATES
 from mcqr_dist.progress import Listener, Progress
 from mcqr_dist.randomness import mix, rounded
-from mcqr_dist.selection.scaling import Scaling, Spread, dense
+from mcqr_dist.selection.scaling import ColumnMoments, Scaling, dense
 
 R = TypeVar("R")
 
@@ -152,23 +152,23 @@ def cut_down(columns: list[int], targets: list[int] | None, rows: Rows) -> Rows:
     return replace(rows, x=dense(rows.x[:, columns]), y=rows.y if targets is None else dense(rows.x[:, targets]))
 
 
-class _Survey(NamedTuple):
+class _FirstSums(NamedTuple):
     n_rows: int
     n_dropped: int
     reasons: Counter[tuple[str, str]]
-    x: Spread
-    y: Spread
+    x: ColumnMoments
+    y: ColumnMoments
 
 
 def _weights(rows: Rows) -> Floats:
     return np.ones(len(rows.index)) if rows.weights is None else rows.weights
 
 
-def _survey(rows: Rows) -> _Survey:
-    spreads = (Spread.of(values, _weights(rows)) for values in (rows.x, rows.y))
-    return _Survey(len(rows.index), rows.n_dropped, rows.reasons, *spreads)
+def _survey(rows: Rows) -> _FirstSums:
+    spreads = (ColumnMoments.of(values, _weights(rows)) for values in (rows.x, rows.y))
+    return _FirstSums(len(rows.index), rows.n_dropped, rows.reasons, *spreads)
 
 
-def _trim(scaling: Scaling, keys: RowKeys, rows: Rows) -> tuple[Spread, int]:
+def _trim(scaling: Scaling, keys: RowKeys, rows: Rows) -> tuple[ColumnMoments, int]:
     """Also counts the rows that repeat another of their partition."""
-    return Spread.of(rows.x, _weights(rows), scaling), len(rows.index) - len(np.unique(keys(rows)))
+    return ColumnMoments.of(rows.x, _weights(rows), scaling), len(rows.index) - len(np.unique(keys(rows)))

@@ -17,7 +17,7 @@ _CONSTANT = 1e-12  # of the mean: a smaller deviation is rounding error
 
 
 @dataclass(frozen=True)
-class Spread:
+class ColumnMoments:
     """Each column's weighted moments, over the values that were not trimmed."""
 
     weight: Floats
@@ -25,7 +25,7 @@ class Spread:
     scatter: Floats
 
     @classmethod
-    def of(cls, x: Matrix, weights: Floats, near: "Scaling | None" = None) -> "Spread":
+    def of(cls, x: Matrix, weights: Floats, near: "Scaling | None" = None) -> "ColumnMoments":
         """With `near`, only values near its centres count."""
         p = x.shape[1]
         low, high = (np.full(p, -np.inf), np.full(p, np.inf)) if near is None else near.bounds(_TRIM)
@@ -40,11 +40,13 @@ class Spread:
             scatter = np.bincount(x.indices, stored * (x.data - mean[x.indices]) ** 2, p) + zeros * mean**2
         return cls(weight, mean, scatter)
 
-    def __add__(self, other: "Spread") -> "Spread":
+    def __add__(self, other: "ColumnMoments") -> "ColumnMoments":
         weight, gap = self.weight + other.weight, other.mean - self.mean
         share = other.weight / np.maximum(weight, 1e-300)
         with np.errstate(over="ignore", invalid="ignore"):
-            return Spread(weight, self.mean + share * gap, self.scatter + other.scatter + self.weight * share * gap**2)
+            return ColumnMoments(
+                weight, self.mean + share * gap, self.scatter + other.scatter + self.weight * share * gap**2
+            )
 
     def scaling(self) -> "Scaling":
         deviation = np.sqrt(self.scatter / np.maximum(self.weight, 1e-300))

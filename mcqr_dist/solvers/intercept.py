@@ -10,7 +10,7 @@ from mcqr_dist.execution.journal import journalled
 from mcqr_dist.execution.passes import Search, ask, together
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
-from mcqr_dist.model.problem import Location
+from mcqr_dist.model.problem import InterceptTerm
 from mcqr_dist.products import inner
 from mcqr_dist.solvers.newton import Evaluation, minimise
 from mcqr_dist.solvers.stopping import Status, worst
@@ -30,7 +30,7 @@ class LocationSums(NamedTuple):
 class LocationQuery:
     """The mean of √(‖r - centre‖² + softening²), and its derivatives in the centre."""
 
-    location: Location
+    location: InterceptTerm
     slopes: Floats  # (k, p), of the location's responses
     centre: Floats  # (k,)
 
@@ -64,7 +64,7 @@ def _point(pilot: Floats, moves: Floats, centre: Floats, softening: float) -> Fl
 
 
 def find_centre(
-    locations: list[Location], slopes: Floats, start: Floats, n: float, tol: float
+    locations: list[InterceptTerm], slopes: Floats, start: Floats, n: float, tol: float
 ) -> Search[tuple[Floats, Status]]:
     """The spatial medians (d,) of the residuals under these slopes (d, p), and why the search stopped."""
     searches = [_median(place, slopes[place.columns], start[place.columns], n, tol) for place in locations]
@@ -72,7 +72,9 @@ def find_centre(
     return np.concatenate(centres), worst(*statuses)
 
 
-def _median(location: Location, slopes: Floats, start: Floats, n: float, tol: float) -> Search[tuple[Floats, Status]]:
+def _median(
+    location: InterceptTerm, slopes: Floats, start: Floats, n: float, tol: float
+) -> Search[tuple[Floats, Status]]:
     k, unit = len(start), max(1.0, location.softening)  # a wide softening shrinks the signs by as much
 
     def evaluate(centre: Floats) -> Search[Evaluation[None]]:

@@ -12,7 +12,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.execution.passes import Search, ask, slabs
 from mcqr_dist.model.pilot import Residuals, scales_of
-from mcqr_dist.model.problem import Location, Problem
+from mcqr_dist.model.problem import InterceptTerm, Problem
 from mcqr_dist.model.terms import make_terms
 from mcqr_dist.options import ModelOptions, completed
 from mcqr_dist.progress import Listener, Progress
@@ -54,7 +54,7 @@ class SpatialQuery:
         return self._signs(rows)[0] + self.tilt[:, None]
 
     def _signs(self, rows: Residuals) -> tuple[Floats, Floats]:
-        location = Location(slice(None), self.softening)
+        location = InterceptTerm(slice(None), self.softening)
         return LocationQuery(location, self.coefficients[:, 1:], self.coefficients[:, 0]).signs(rows)
 
     def _sums(self, rows: Residuals) -> LocationSums:
