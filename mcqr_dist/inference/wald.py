@@ -61,7 +61,7 @@ def wald(
         raise InputError("The equations of the hypothesis contradict each other.")
     shares = np.zeros(noise.degrees.shape)
     shares.flat[used] = np.sum(right**2, axis=0)
-    copies, response, tested = np.ones(shares.shape), used // shares.shape[1], correlation[np.ix_(used, used)]
+    copies, response, tested = np.ones(shares.shape), used // len(shares.T), correlation[np.ix_(used, used)]
     copies.flat[used] = np.sum(tested**2 * (response == response[:, None]), axis=1)
     degrees, covariance = noise.joint_degrees(shares, copies, rank), right @ tested @ right.T
     if degrees - rank + 1 < 0.5 or np.linalg.eigvalsh(covariance)[0] < 1e-13:
