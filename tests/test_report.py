@@ -28,7 +28,8 @@ def test_the_report_renders_offline_and_names_stay_text(tmp_path):
         page.goto((tmp_path / "report.html").as_uri())
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 500)") == [True] * 7
         assert page.locator("script").count() == 0
-        assert page.get_by_role("cell", name=NAME, exact=True).count() == 2
+        coefficients = page.get_by_role("table").first  # the worst rows may name the covariate too
+        assert coefficients.get_by_role("cell", name=NAME, exact=True).count() == 2
     assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "report.html").as_uri()]
 
 
