@@ -16,7 +16,10 @@ fit <- switch(method,
 invisible(loadNamespace(switch(method, `quantreg-pfn` = "quantreg", lmrob = "robustbase", "conquer")))
 set.seed(1)
 seconds <- c()
-for (repeat_number in seq_len(sizes[4])) {
-  seconds <- c(seconds, system.time(slopes <- sapply(seq_len(ncol(y)), function(j) fit(x, y[, j])))[["elapsed"]])
+# Sys.time resolves microseconds, and system.time only milliseconds. A quick fit is repeated for longer.
+while (length(seconds) < sizes[4] || sum(seconds) < 0.3) {
+  start <- Sys.time()
+  slopes <- sapply(seq_len(ncol(y)), function(j) fit(x, y[, j]))
+  seconds <- c(seconds, as.numeric(Sys.time() - start, units = "secs"))
 }
 cat(format(c(median(seconds), slopes), digits = 15), sep = "\n")

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import ParamSpec, TypeVar
 
+import numpy as np
 from numba import njit
 from numba.core import event
 from numba.core.caching import FunctionCache
 
+from mcqr_dist.arrays import Floats
 from mcqr_dist.progress import Listener, Progress
 
 P = ParamSpec("P")
@@ -20,6 +22,12 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
     with suppress(RuntimeError):  # Numba found no folder that it can write to
         vars(compiled)["_cache"] = _OptionalCache(function)  # what `cache=True` does, with a cache of our choice
     return compiled
+
+
+@njit(inline="always")
+def line_of(values: Floats, line: int, start: int, count: int) -> Floats:
+    """A run of one line. It is copied only if it has gaps, and a loop over it can use vectors."""
+    return np.ascontiguousarray(values[line, start : start + count])
 
 
 class _OptionalCache(FunctionCache):

@@ -1,14 +1,15 @@
-"""Sums of products over many rows."""
+"""Products with a few lines of many rows, on which BLAS spends most of its time packing."""
 
 from typing import Any
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.kernels import kernel
+from mcqr_dist.kernels import kernel, line_of
 
 _RUN = 1024
-_SMALL = 500  # NumPy keeps the GIL for a product with up to this many entries, however long the rows are
+_SMALL = 1200  # BLAS is faster for a sum with more entries. NumPy would also keep the GIL for one with up to 500.
+_FEW_LINES = 8  # and for a matrix with more lines than this
 
 
 def gram_precision(size: int, count: int) -> type[np.floating[Any]]:
@@ -20,26 +21,92 @@ def gram_precision(size: int, count: int) -> type[np.floating[Any]]:
 
 
 def gram(values: Floats) -> Floats:
-    """values·valuesᵀ. Unlike `@`, `np.dot` always releases the GIL, but it is slow on a few long lines."""
-    return inner(values, values) if len(values) < 10 else np.asarray(np.dot(values, values.T), float)
+    """values·valuesᵀ, in double precision."""
+    if len(values) ** 2 > _SMALL or values.dtype == np.float32:
+        return np.asarray(np.dot(values, values.T), float)
+    return _inner(values, values, True)
 
 
 def inner(left: Floats, right: Floats) -> Floats:
-    """left·rightᵀ for arrays (k, n) and (p, n), returned in double precision."""
+    """left·rightᵀ for arrays (k, n) and (p, n), in double precision."""
     if len(left) * len(right) > _SMALL or left.shape[1] < _RUN:
         return np.asarray(left @ right.T, float)
-    return _inner(left, right)
+    return _inner(left, right, False)
+
+
+def less_product(values: Floats, matrix: Floats, z: Floats) -> Floats:
+    """values - matrix·z, for arrays (k, n), (k, p) and (p, n)."""
+    if len(matrix) > _FEW_LINES:
+        return values - matrix @ z
+    return _less_product(values, np.ascontiguousarray(matrix), z)
+
+
+def whiten(matrix: Floats, z: Floats) -> tuple[Floats, Floats]:
+    """matrix·z, for a square matrix, and the squared norm of each column. Overflow is left for the caller to see."""
+    if len(matrix) > 2 * _FEW_LINES:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return (white := matrix @ z), np.einsum("ij,ij->j", white, white)
+    return _whiten(np.ascontiguousarray(matrix), z)
 
 
 @kernel
-def _inner(left: Floats, right: Floats) -> Floats:
-    out = np.zeros((len(left), len(right)))
+def _whiten(matrix: Floats, z: Floats) -> tuple[Floats, Floats]:
+    p, n = z.shape
+    white, squares, total = np.empty((p, n)), np.zeros(n), np.zeros(_RUN)
+    for start in range(0, n, _RUN):
+        for a in range(p):
+            for c in range(p):
+                factor, given = matrix[a, c], line_of(z, c, start, _RUN)
+                for i in range(len(given) if factor else 0):
+                    total[i] += factor * given[i]
+            line, norms = white[a, start : start + _RUN], squares[start:]
+            for i in range(len(line)):
+                line[i] = total[i]
+                norms[i] += total[i] * total[i]
+                total[i] = 0
+    return white, squares
+
+
+@kernel
+def _inner(left: Floats, right: Floats, symmetric: bool) -> Floats:
+    """Eight sums at a time share their loads. Lines past the last repeat it."""
+    k, p = len(left), len(right)
+    out = np.zeros((k + 1, p + 3))
     for start in range(0, left.shape[1], _RUN):
-        for b in range(len(right)):
-            two = np.ascontiguousarray(right[b, start : start + _RUN])  # no copy, but the loop can then use vectors
-            for a in range(len(left)):
-                one, total = np.ascontiguousarray(left[a, start : start + _RUN]), 0.0
+        for b in range(0, p, 4):
+            r0, r1 = line_of(right, b, start, _RUN), line_of(right, min(b + 1, p - 1), start, _RUN)
+            r2, r3 = line_of(right, min(b + 2, p - 1), start, _RUN), line_of(right, min(b + 3, p - 1), start, _RUN)
+            for a in range(b * symmetric, k, 2):
+                one, two = line_of(left, a, start, _RUN), line_of(left, min(a + 1, k - 1), start, _RUN)
+                s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = 0.0
                 for i in range(len(one)):
-                    total += one[i] * two[i]
-                out[a, b] += total
+                    s0, s1, s2, s3 = s0 + one[i] * r0[i], s1 + one[i] * r1[i], s2 + one[i] * r2[i], s3 + one[i] * r3[i]
+                    t0, t1, t2, t3 = t0 + two[i] * r0[i], t1 + two[i] * r1[i], t2 + two[i] * r2[i], t3 + two[i] * r3[i]
+                for at, total in enumerate((s0, s1, s2, s3, t0, t1, t2, t3)):
+                    out[a + at // 4, b + at % 4] += total
+    sums = np.empty((k, p))
+    for a in range(k):
+        for b in range(p):
+            sums[a, b] = out[b, a] if symmetric and b > a else out[a, b]
+    return sums
+
+
+@kernel
+def _less_product(values: Floats, matrix: Floats, z: Floats) -> Floats:
+    (k, n), p = values.shape, len(z)
+    out = np.empty((k, n))
+    for start in range(0, n, _RUN):
+        for a in range(k):
+            line, given = line_of(out, a, start, _RUN), line_of(values, a, start, _RUN)
+            for i in range(len(line)):
+                line[i] = given[i]
+        for c in range(0, p, 4):
+            c1, c2, c3 = min(c + 1, p - 1), min(c + 2, p - 1), min(c + 3, p - 1)
+            z0, z1 = line_of(z, c, start, _RUN), line_of(z, c1, start, _RUN)
+            z2, z3 = line_of(z, c2, start, _RUN), line_of(z, c3, start, _RUN)
+            for a in range(k):
+                line, m0, m1 = line_of(out, a, start, _RUN), matrix[a, c], matrix[a, c1] * (c + 1 < p)
+                m2, m3 = matrix[a, c2] * (c + 2 < p), matrix[a, c3] * (c + 3 < p)
+                for i in range(len(line)):
+                    line[i] -= m0 * z0[i] + m1 * z1[i] + m2 * z2[i] + m3 * z3[i]
     return out

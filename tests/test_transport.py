@@ -54,8 +54,7 @@ def test_gradient_and_hessian_match_finite_differences(k, p):
     _, gradient, coupling = look(start)
     moves = [(look(start + step), look(start - step)) for step in 1e-7 * np.eye(len(start))]
     np.testing.assert_allclose([(up[0] - down[0]) / 2e-7 for up, down in moves], gradient, atol=1e-4)
-    bend = curvature(coupling, bands, weights, z, points)
-    hessian = np.block([[bend.slopes, bend.cross], [bend.cross.T, bend.prices]])
+    hessian = curvature(coupling, bands, weights, z, points).hessian
     np.testing.assert_allclose([(up[1] - down[1]) / 2e-7 for up, down in moves], hessian, atol=1e-4)
 
 

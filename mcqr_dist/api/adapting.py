@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mcqr_dist.errors import InputError
+from mcqr_dist.execution.passes import known
 from mcqr_dist.files import plain
 from mcqr_dist.inference.agreement import Agreement, agreement
 from mcqr_dist.inference.calibration import deferred_transport
@@ -42,7 +43,7 @@ def fit_adaptively(
         solution = replace(solution, status=status, passes=passes, history=first.history + solution.history)
     dataset.report(Progress("standard errors"))
     found = agreement((first_problem, first), (problem, solution))
-    fit = build_fit(dataset, problem, solution, found.errors, options)
+    fit = build_fit(dataset, problem, solution, known(found.errors), options)
     adaptive = {
         "references": [_saved(term, share) for term, share in zip(problem.terms, asymmetry, strict=True)],
         "gaussian_coef": found.coef,

@@ -47,7 +47,7 @@ def compare(
         adaptive = None
         if d * len(dataset.source.covariates) <= MAX_ADAPTIVE_COEFFICIENTS:
             adaptive = fit_dataset(dataset, model | {"reference": "adaptive", "standardize": True})[0]
-        if problem.kept_weight < 1:  # the rivals are as published, on all rows
+        if problem.screen is not None and fit.kept_weight != 1:  # the rivals are as published, on all rows
             problem = prepare(dataset, problem.options | {"keep_all_rows": True})
         scaled, composite = coordinatewise_cqr(problem, dataset.report)
         spatial = spatial_quantile(problem, spatial_level * towards / np.linalg.norm(towards), dataset.report)

@@ -12,12 +12,12 @@ from mcqr_dist.data.rows import REGRESSION, SELECTION
 from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.execution.placement import runner_at
 from mcqr_dist.files import PathLike, checkpoint_folder, guard_output
-from mcqr_dist.inference.sandwich import infer
+from mcqr_dist.inference.sandwich import sandwich
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem, prepare
 from mcqr_dist.model.terms import own_reference
 from mcqr_dist.options import FitOptions, fit_options, has_own_reference, is_adaptive
-from mcqr_dist.progress import Listener, Progress, silent
+from mcqr_dist.progress import Listener, silent
 from mcqr_dist.results.building import build_fit
 from mcqr_dist.results.fit import Fit
 from mcqr_dist.results.selecting import as_selected
@@ -107,8 +107,7 @@ def fit_dataset(dataset: Dataset, options: FitOptions) -> tuple[Fit, Problem, So
         solution = solve(problem, None, dataset.report)
     if is_adaptive(options):
         return fit_adaptively(dataset, problem, solution, options)
-    dataset.report(Progress("standard errors"))
-    return build_fit(dataset, problem, solution, infer(problem, solution), options), problem, solution
+    return build_fit(dataset, problem, solution, sandwich(problem, solution), options), problem, solution
 
 
 def announced(result: Fit) -> Fit:

@@ -7,10 +7,11 @@ several searches can share each read.
 
 from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from mcqr_dist.execution.journal import Journal
-from mcqr_dist.execution.partitions import Partitions
+from mcqr_dist.execution.partitions import Partitions, add
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -42,10 +43,21 @@ def slabs(rows: S, width: int) -> Iterator[S]:
         yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
 
+def in_slabs(query: Callable[[S], R], rows: S, width: int) -> R:
+    """The query's sum over the `slabs` of the rows."""
+    return query(rows) if len(rows) <= slab_rows(width) else reduce(add, map(query, slabs(rows, width)))
+
+
 def ask(query: Callable[[T], R]) -> Search[R]:
     """The search of one pass. Within a search, `yield from ask(query)` is the query's sum."""
     answer: R = yield query
     return answer
+
+
+def known(result: R) -> Search[R]:
+    """The search of no pass."""
+    yield from ()
+    return result
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,10 @@ class Passes(Generic[T]):
 
     def map(self, function: Callable[[T], R]) -> "Passes[R]":
         return Passes(self.rows.map(function) if isinstance(self.rows, Partitions) else function(self.rows))
+
+    def unrecorded(self) -> "Passes[T]":
+        """For searches whose answers are not worth a checkpoint."""
+        return Passes(self.rows)
 
     def total(self, query: Callable[[T], R]) -> R:
         """The query's sum over the rows."""

@@ -45,7 +45,7 @@ def agreement(first: Solved, second: Solved) -> Agreement:
 
 def _second_half(errors: Sandwich, problem: Problem, solution: Solution) -> Sandwich:
     d, half = len(solution.centre), len(errors.correlation) // 2
-    curvature = curvature_noise(problem, solution, [wide.schur_complement()[1] for wide in solution.wide])
+    curvature = curvature_noise(problem, solution, [wide.schur_complement[1] for wide in solution.wide])
     return errors._replace(
         std_error=errors.std_error[d:],
         correlation=errors.correlation[half:, half:].copy(),

@@ -154,7 +154,7 @@ def refit_draws(
         _base(StoppingRule(term, problem.n_distinct, tol, max_passes), wide)
         for term, wide in zip(problem.terms, solution.wide, strict=True)
     ]
-    curvatures = [wide.schur_complement()[1] for wide in solution.wide]
+    curvatures = [wide.schur_complement[1] for wide in solution.wide]
     refit = _Refit(
         [StoppingRule(term, problem.n_effective, tol * np.sqrt(term.dim * p), max_passes) for term in problem.terms],
         problem.rows.run(searches),

@@ -8,12 +8,11 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.execution.partitions import add_all
-from mcqr_dist.execution.passes import slabs
+from mcqr_dist.execution.passes import in_slabs
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
+from mcqr_dist.model.pilot_steps import SCALE_KNEE
 from mcqr_dist.model.problem import Problem
-from mcqr_dist.model.standardisation import SCALE_KNEE
 from mcqr_dist.products import inner
 from mcqr_dist.solvers.intercept import LocationQuery
 from mcqr_dist.solvers.newton import solve_positive
@@ -55,7 +54,7 @@ class BreadQuery:
         )
 
     def __call__(self, rows: Residuals) -> BreadSums:
-        return BreadSums(add_all(*map(self._location, slabs(rows, len(rows.y)))), self._feedback(rows))
+        return BreadSums(in_slabs(self._location, rows, len(rows.y)), self._feedback(rows))
 
     def _location(self, rows: Residuals) -> Floats:
         d = len(rows.y)

@@ -13,8 +13,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from mcqr_dist.arrays import Floats, Integers
-from mcqr_dist.execution.partitions import add, add_all
-from mcqr_dist.execution.passes import Passes
+from mcqr_dist.execution.partitions import add
+from mcqr_dist.execution.passes import Search, ask
 from mcqr_dist.inference.jackknife import REAL_LEVERAGE, Light, heavy_sums, inverse_gap
 from mcqr_dist.inference.scores import Scorer, Squares
 from mcqr_dist.model.pilot import Residuals
@@ -67,18 +67,17 @@ class WhitenedTerms(NamedTuple):
 
 def squares_by(
     grouping: Grouping,
-    rows: Passes[Residuals],
     scorer: Scorer,
     design: WhitenedTerms,
     pages: int,
     cells: int,
     jackknife: bool,
-) -> tuple[Squares, int]:
+) -> Search[tuple[Squares, int]]:
     """The squares of the units' scores, and the number of units. Rows are gathered about `cells` values at a time."""
     total, count = None, 0
     for page in range(pages):
         query = _UnitQuery(grouping, scorer, design, page, pages, jackknife)
-        if (found := rows.total(query)) is None:
+        if (found := (yield from ask(query))) is None:
             continue
         units = found.closed(np.ones(len(found.ids), bool))
         total, count = add(total, units.squares), count + units.count + len(units.ids)
@@ -87,7 +86,7 @@ def squares_by(
         for run in np.split(np.arange(len(sizes)), 1 + np.flatnonzero(np.diff(np.cumsum(sizes) // cells))):
             if len(run):
                 keys = np.unique(units.ids[run, None] + np.arange(grouping.copies))
-                factors = rows.total(_FactorQuery(grouping, scorer, design, keys))
+                factors = yield from ask(_FactorQuery(grouping, scorer, design, keys))
                 total = reduce(add, _heavy_squares(query, units.ids[run], units.sums[run], factors), total)
     assert total is not None
     return total._replace(meat=total.meat / grouping.copies), count
@@ -116,7 +115,7 @@ class _UnitQuery:
     def __call__(self, rows: Residuals) -> "_Units | None":
         if self.pages > 1:
             rows = _taken(rows, self.grouping.keys(rows) % self.pages == self.page)
-        return add_all(*map(self._units, self.scorer.slabs(rows))) if len(rows) else None
+        return self.scorer.in_slabs(self._units, rows) if len(rows) else None
 
     def _units(self, rows: Residuals) -> "_Units":
         (d, n), terms, weights = rows.y.shape, self.design.terms @ self.design.whitener, rows.weights
@@ -221,7 +220,7 @@ class _FactorQuery:
 
     def __call__(self, rows: Residuals) -> _Factors | None:
         rows = _taken(rows, np.isin(self.grouping.keys(rows), self.keys))
-        return add_all(*map(self._factors, self.scorer.slabs(rows))) if len(rows) else None
+        return self.scorer.in_slabs(self._factors, rows) if len(rows) else None
 
     def _factors(self, rows: Residuals) -> _Factors:
         whitener = self.design.whitener

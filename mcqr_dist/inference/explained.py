@@ -6,45 +6,48 @@ the response, so on Gaussian data it estimates the ordinary R². The width h dep
 counts, set aside or not. Two models of the same rows are therefore judged by one yardstick.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
+from mcqr_dist.execution.passes import Search, ask, in_slabs
+from mcqr_dist.kernels import kernel
+from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import Problem
-from mcqr_dist.model.quantiles import Quantiles, quantile
+from mcqr_dist.products import less_product, whiten
+from mcqr_dist.quantiles import Quantiles, quantile
 from mcqr_dist.solvers.solve import Solution
-
-if TYPE_CHECKING:
-    from mcqr_dist.data.rows import Rows
-    from mcqr_dist.execution.partitions import Partitions
 
 _WIDTH_LEVEL = 0.75  # h is this quantile of the distances from the median: 1.15σ, and a quarter of the rows may be wild
 _SHIFTS = 5  # on Gaussian values each mean shift leaves 43% of the way to m, and a fifth of the excess loss
+_CENTRING_ROWS = 2048
 _FAR = 20.0  # widths; the loss is 1 from here on
 
 
-def r_squared(problem: Problem, solution: Solution, rows: "Partitions[Rows]") -> Floats:
-    """One number from 0 to 1 for each response, or NaN for a constant one.
-
-    `rows` are as they were read, since the solver's have lost the values of those set aside.
-    """
+def r_squared(problem: Problem, solution: Solution) -> Search[Floats]:
+    """One number from 0 to 1 for each response, or NaN for a constant one."""
     responses, sample = problem.moments.y_quantiles, problem.unscreened
     standard, widths = _standardised(responses)
-    with np.errstate(over="ignore", invalid="ignore"):
-        white = sample.y * (1 + sample.stretch) - solution.centre[:, None] - solution.slopes @ sample.z
-        losses, centre = _least_losses(problem.pilot.colour() / widths[:, None] @ white, sample.weights)
-    unexplained: np.ndarray = losses @ sample.weights
-    if len(sample) < problem.moments.n_rows:
-        estimates = problem.in_data_units(solution.slopes, solution.centre) / widths[:, None]
-        estimates[:, :1] += centre
-        sums = rows.map(problem.covariates.select).total(partial(_sums, estimates, widths))
-        unexplained = _recentred(sums / problem.moments.weight)
-    shares = responses.weights / responses.weights.sum()
-    total = _least_losses(standard, shares)[0] @ shares
+    residuals = partial(_residuals, problem.pilot.colour() / widths[:, None], solution.slopes, solution.centre)
+    if partly := len(sample) < problem.moments.n_rows:
+        sample = sample.thinned(_CENTRING_ROWS, 0)
+    unexplained, centre = _least_loss(residuals(sample), sample.weights)
+    if partly:
+        sums = yield from ask(partial(in_slabs, partial(_sums, residuals, centre), width=128 * len(widths)))
+        unexplained = _recentred(sums[1:] / sums[0])
+    total = _least_loss(_bounded(standard), responses.weights / responses.weights.sum())[0]
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(total > 0, np.maximum(1 - _variance(unexplained) / _variance(total), 0), np.nan)
+
+
+def _residuals(colour: Floats, slopes: Floats, centre: Floats, rows: Residuals) -> Floats:
+    """In widths. A row without weight has lost its covariates, so it keeps the pilot's slopes."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        white = less_product(rows.y * (1 + rows.stretch) if rows.stretch.any() else rows.y, slopes, rows.z)
+        white -= centre[:, None]
+        return _bounded(whiten(colour, white)[0])
 
 
 def _standardised(responses: Quantiles) -> tuple[Floats, Floats]:
@@ -60,29 +63,40 @@ def _standardised(responses: Quantiles) -> tuple[Floats, Floats]:
 
 def _bounded(values: Floats) -> Floats:
     """A value that overflowed to NaN counts as far too."""
-    return np.fmax(np.fmin(values, _FAR), -_FAR)
+    return np.fmax(np.fmin(values, _FAR, out=values), -_FAR, out=values)
 
 
-def _losses(values: Floats) -> Floats:
-    return -np.expm1(-0.5 * values**2)
-
-
-def _least_losses(values: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """Each value's loss (d, n) about the best centre near zero, and that centre (d, 1)."""
-    values, centre = _bounded(values), np.zeros((len(values), 1))
+def _least_loss(values: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """The mean loss (d,) of values (d, n) about the best centre near zero, and that centre (d, 1)."""
+    centre = np.zeros((len(values), 1))
     for _ in range(_SHIFTS):
-        near = np.exp(-0.5 * (values - centre) ** 2)
-        centre = ((near * values) @ weights / (near @ weights + 1e-300))[:, None]
-    return _losses(values - centre), centre
+        total, loss, slope, _ = _moments(values - centre, weights)
+        centre = centre + (slope / (total - loss + 1e-300))[:, None]
+    return _moments(values - centre, weights)[1], centre
 
 
-def _sums(estimates: Floats, widths: Floats, rows: "Rows") -> Floats:
-    """The weighted sums (3, d) of the residuals' loss and of its two derivatives."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        values = _bounded(rows.y.T / widths[:, None] - estimates[:, :1] - estimates[:, 1:] @ rows.x.T)
-    losses, weights = _losses(values), np.ones(len(rows.y)) if rows.weights is None else rows.weights
-    pulls = (1 - losses) * values
-    return np.array([losses @ weights, pulls @ weights, weights.sum() - (losses + pulls * values) @ weights])
+def _sums(residuals: Callable[[Residuals], Floats], centre: Floats, rows: Residuals) -> Floats:
+    return _moments(residuals(rows) - centre, np.ones(len(rows)) if rows.given is None else rows.given)
+
+
+def _moments(values: Floats, weights: Floats) -> Floats:
+    """The sums (4, d) of the weights, and of those times the loss and its two derivatives."""
+    gains = np.square(values)
+    gains *= -0.5
+    return _add_up(values, np.expm1(gains, out=gains), weights)  # NumPy's exponential uses vectors, and Numba's not
+
+
+@kernel
+def _add_up(values: Floats, gains: Floats, weights: Floats) -> Floats:
+    sums = np.empty((4, len(values)))
+    for a in range(len(values)):
+        total = loss = slope = curvature = 0.0
+        for i in range(len(weights)):
+            near = weights[i] * (1 + gains[a, i])
+            total, loss = total + weights[i], loss - weights[i] * gains[a, i]
+            slope, curvature = slope + near * values[a, i], curvature + near * (1 - values[a, i] ** 2)
+        sums[0, a], sums[1, a], sums[2, a], sums[3, a] = total, loss, slope, curvature
+    return sums
 
 
 def _recentred(sums: Floats) -> Floats:

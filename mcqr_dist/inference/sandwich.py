@@ -8,7 +8,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.execution.partitions import add_all
+from mcqr_dist.execution.passes import Search, ask
 from mcqr_dist.inference.bread import BreadQuery, BreadSums, Rescaling, bread, curvature_noise
 from mcqr_dist.inference.dependence import Grouping, WhitenedTerms, squares_by, unit_width
 from mcqr_dist.inference.jackknife import Correction, correction
@@ -54,13 +54,17 @@ class _Meats(NamedTuple):
 
 
 def infer(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Sandwich:
+    return problem.rows.unrecorded().run([sandwich(problem, solution, jackknife=jackknife)])[0]
+
+
+def sandwich(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Search[Sandwich]:
     """Without `jackknife` the scores are squared as they are under a fixed scale, which is how refits scatter."""
-    projections, curvatures = zip(*(wide.schur_complement() for wide in solution.wide), strict=True)
+    projections, curvatures = zip(*(wide.schur_complement for wide in solution.wide), strict=True)
     query = BreadQuery.of(problem, solution)
     scorer = TransportScorer(
         query, list(projections), Rescaling.of(problem.sample, query.prices) if jackknife else None
     )
-    found = _meats(problem, scorer, jackknife)
+    found = yield from _meats(problem, scorer, jackknife)
     assert found.bread is not None
     errors = _sandwich(problem, found, bread(problem, solution, found.bread, curvatures), jackknife)
     # In an exact fit, what is left is floating-point error, which does not average out.
@@ -74,7 +78,8 @@ def infer(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Sa
 
 def m_estimate_errors(problem: Problem, score: Callable[[Residuals], Floats], hessian: Floats) -> Floats:
     """The standard errors (d, 1 + p) of the root of Σ w·score ⊗ (1, z), whose derivative is `hessian`."""
-    found, n_terms = _meats(problem, PlainScorer(score), True), 1 + len(problem.basis.mean)
+    [found] = problem.rows.unrecorded().run([_meats(problem, PlainScorer(score), True)])
+    n_terms = 1 + len(problem.basis.mean)
     inverse = np.linalg.inv(hessian).reshape(len(hessian), -1, n_terms)
     moves = np.hstack([inverse[:, :, 1:].reshape(len(hessian), -1), inverse[:, :, 0]])
     return _sandwich(problem, found, moves.reshape(-1, n_terms, len(hessian)), True).std_error
@@ -100,9 +105,12 @@ class _SurveyQuery:
     groupings: list[Grouping]
 
     def __call__(self, rows: Residuals) -> _Survey:
-        parts = ((self.scorer.bread(slab), design_gram(slab.z, slab.weights)) for slab in self.scorer.slabs(rows))
-        sums, products = add_all(*parts)
-        pieces = [0 if way.serial else len(np.unique(way.keys(rows))) for way in self.groupings]
+        sums, products = self.scorer.in_slabs(
+            lambda run: (self.scorer.bread(run), design_gram(run.z, run.weights)), rows
+        )
+        pieces = [
+            0 if way.serial else 1 + int(np.count_nonzero(np.diff(np.sort(way.keys(rows))))) for way in self.groupings
+        ]
         return _Survey(sums, Largest.of(rows.leverage, rows), products, pieces)
 
 
@@ -115,19 +123,19 @@ def groupings(problem: Problem) -> list[Grouping]:
     return [] if problem.sample.groups is None else [Grouping((0,))]
 
 
-def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> _Meats:
+def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> Search[_Meats]:
     terms, ways, n = _terms(problem), groupings(problem), problem.moments.n_rows
     terms /= np.hypot.reduce(terms, axis=1, keepdims=True)
     if not ways:
-        (meat, light, heavy), sums, neighbours, leverage = problem.rows.total(RowQuery(scorer, terms, jackknife))
+        (meat, light, heavy), sums, neighbours, leverage = yield from ask(RowQuery(scorer, terms, jackknife))
         return _Meats([meat], [correction(light, heavy, len(terms))], [], sums, _serial(neighbours), leverage)
-    survey, d = problem.rows.total(_SurveyQuery(scorer, ways)), len(problem.pilot.centre)
+    survey, d = (yield from ask(_SurveyQuery(scorer, ways))), len(problem.pilot.centre)
     design = WhitenedTerms.of(survey.products, terms, problem.crossing_share > 0)
     cells = int(np.clip(_PAGE_SHARE * n * (d + len(terms)), *_PAGE_CELLS))
     found = _Meats([], [], [], survey.bread, 0.0, survey.leverage)
     for way, pieces in zip(ways, survey.pieces, strict=True):
         pages = 1 + pieces * unit_width(d, len(terms) - 1) // cells
-        (meat, light, heavy), count = squares_by(way, problem.rows, scorer, design, pages, cells, jackknife)
+        (meat, light, heavy), count = yield from squares_by(way, scorer, design, pages, cells, jackknife)
         if len(way.ways) == 1:
             _require_groups(count, n)
             found.group_counts.append(count)

@@ -1,19 +1,20 @@
 """Each row's score, and the pass that squares the scores of independent rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.execution.partitions import add_all
-from mcqr_dist.execution.passes import slabs
+from mcqr_dist.execution.passes import in_slabs
 from mcqr_dist.inference.bread import BreadQuery, BreadSums, Rescaling
 from mcqr_dist.inference.jackknife import REAL_LEVERAGE, Heavy, Light, heavy_sums, inverse_gap
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.products import gram, gram_precision
 from mcqr_dist.transport.sums import fill_scores
+
+R = TypeVar("R")
 
 _NEIGHBOURS = 512  # rows of each slab that are checked for correlation with the next row
 _KURTOSIS = 3.0  # of a light row's direction, as for Gaussian covariates
@@ -22,7 +23,7 @@ _KURTOSIS = 3.0  # of a light row's direction, as for Gaussian covariates
 class Scorer(Protocol):
     """The estimating equations: d·p of the slopes, which are about Σ w·u ⊗ z, and d of the centre, Σ w·s."""
 
-    def slabs(self, rows: Residuals) -> Iterator[Residuals]: ...
+    def in_slabs(self, query: Callable[[Residuals], R], rows: Residuals) -> R: ...
 
     def fill(self, rows: Residuals, weights: Floats, out: Floats) -> list[Floats]:
         """Write the rows' scores times `weights` into `out` (d·p + d, n). Returns the lines of u and then of s."""
@@ -38,14 +39,14 @@ class TransportScorer:
     projections: list[Floats]  # each term's nuisance projection K (k·p, m)
     rescaling: Rescaling | None
 
-    def slabs(self, rows: Residuals) -> Iterator[Residuals]:
+    def in_slabs(self, query: Callable[[Residuals], R], rows: Residuals) -> R:
         width = max(32 * len(rows.y) * len(rows.z), *(query.term.size for query in self.query.prices))
-        return slabs(rows, min(width, 4096))
+        return in_slabs(query, rows, min(width, 4096))
 
     def fill(self, rows: Residuals, weights: Floats, out: Floats) -> list[Floats]:
         d, p, matched = len(rows.y), len(rows.z), []
         for query, projection in zip(self.query.prices, self.projections, strict=True):
-            coupling, tally, _ = query.couple(rows)
+            coupling, tally = query.couple(rows)
             matched.append(tally.matched)
             own = out[query.term.columns.start * p : query.term.columns.stop * p]
             centred = projection - projection.mean(axis=1, keepdims=True)
@@ -66,8 +67,8 @@ class PlainScorer:
 
     score: Callable[[Residuals], Floats]
 
-    def slabs(self, rows: Residuals) -> Iterator[Residuals]:
-        return slabs(rows, 8 * len(rows.y) * (1 + len(rows.z)))
+    def in_slabs(self, query: Callable[[Residuals], R], rows: Residuals) -> R:
+        return in_slabs(query, rows, 8 * len(rows.y) * (1 + len(rows.z)))
 
     def fill(self, rows: Residuals, weights: Floats, out: Floats) -> list[Floats]:
         weighted = (score := self.score(rows)) * weights
@@ -113,7 +114,7 @@ class RowQuery:
     jackknife: bool
 
     def __call__(self, rows: Residuals) -> RowSums:
-        return add_all(*map(self._sums, self.scorer.slabs(rows)))
+        return self.scorer.in_slabs(self._sums, rows)
 
     def _sums(self, rows: Residuals) -> RowSums:
         (d, n), p, leverage = rows.y.shape, len(rows.z), rows.leverage

@@ -18,8 +18,9 @@ from mcqr_dist.execution.passes import Passes
 from mcqr_dist.execution.runner import Runner
 from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.model.dealing import deal
-from mcqr_dist.model.design import moments
+from mcqr_dist.model.design import Columns, Moments, moments
 from mcqr_dist.model.pilot import Residuals
+from mcqr_dist.model.sampling import Distinct, SampleSizes, even_sample
 from mcqr_dist.progress import Listener, Progress
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ _FORMS = 5  # of the rows, that a fit with absorbed effects may hold at once
 
 
 class Dataset:
-    """A source on a runner. Opening it reads the rows once, for their moments."""
+    """A source on a runner. Opening it reads the rows once, for their moments and an even sample."""
 
     def __init__(
         self,
@@ -50,14 +51,16 @@ class Dataset:
             runner.require_same(source.probe, source.name)
         self.width = len(source.covariates) + len(source.responses)
         self.is_small = source.n_rows * self.width <= _LOCAL_CELLS
-        size, room = 8 * source.n_rows * (self.width + _EXTRA_COLUMNS), runner.cache_bytes(source.in_memory)
+        size = 8 * source.n_rows * (self.width + _EXTRA_COLUMNS)
+        room = runner.cache_bytes(source.in_memory)
         self._fits, self._room = size <= room, room
         self.report(Progress("reading"))
         rows = rows or Partitions[Rows].of(runner, source.pieces)
         self.rows = rows.kept() if 2 * size <= room or (source.in_memory and not runner.shares_memory) else rows
-        total, seen = self.rows.total(partial(noting_checksum, moments))
-        self.rows = self.rows.map(partial(require_unchanged, source.name, seen))
         origin, p = source.origin, len(source.covariates)
+        share = SampleSizes.of(source.n_rows, p, self.width - p).held / max(source.n_rows, 1)
+        (total, self.even, self.distinct), seen = self.rows.total(partial(noting_checksum, partial(_survey, share)))
+        self.rows = self.rows.map(partial(require_unchanged, source.name, seen))
         total = replace(total, n_dropped=total.n_dropped + origin.n_dropped, reasons=total.reasons + origin.reasons)
         if total.n_rows < p + 2:
             raise too_few_rows(total.n_rows, p, total.n_dropped, total.reasons)
@@ -123,6 +126,10 @@ class Dataset:
 
     def _journal(self, *made_by: object) -> Journal | None:
         return self.journal and self.journal.of(self.moments.digest, len(self.source.pieces), *made_by)
+
+
+def _survey(share: float, rows: Rows) -> tuple[Moments, Columns, Distinct | None]:
+    return moments(rows), even_sample(share, rows), Distinct.of(rows)
 
 
 def _spill(folder: Path, rows: T) -> Callable[[], T]:

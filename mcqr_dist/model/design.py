@@ -1,24 +1,24 @@
 """The covariates: their moments, the layout of rows for the passes, and samples that keep rare rows."""
 
 from collections import Counter
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import cholesky, lapack, solve_triangular
+from scipy.linalg import lapack
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
 from mcqr_dist.errors import InputError, RankError
-from mcqr_dist.kernels import kernel
-from mcqr_dist.model.quantiles import Quantiles
+from mcqr_dist.kernels import kernel, line_of
 from mcqr_dist.products import gram, inner
+from mcqr_dist.quantiles import Quantiles
 from mcqr_dist.randomness import mix, uniform
 
 _RIDGE = 1e-11  # on a unit diagonal: enough to factor a singular matrix of 1,000 columns
 _SINGULAR = 1e-14  # the share of a column's variance that is rounding error
-_SKETCH = 16  # random directions, which give a leverage to within a third
-_RUN_CELLS = 2**16  # stay in cache
+_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -64,38 +64,54 @@ class Moments:
             slopes = self.cross[:, columns] @ invert_gram(self.x_scatter[np.ix_(columns, columns)])
             return np.column_stack([self.y_mean - slopes @ self.x_mean[columns], slopes])
 
-    def sketch(self, names: list[str]) -> Floats:
-        """A matrix A such that ‖A·(x - mean)‖² is about the squared Mahalanobis distance, whatever the rank."""
-        p, spread = len(names), np.sqrt(np.diag(self.x_scatter) / self.weight)
-        if huge := [name for name, ok in zip(names, np.isfinite(spread), strict=True) if not ok]:
+    def require_squares(self, names: list[str]) -> None:
+        if huge := [name for name, ok in zip(names, np.isfinite(self.x_scatter.diagonal()), strict=True) if not ok]:
             raise InputError(f"The values of {', '.join(huge)} are too large to square. Rescale, or blank them out.")
-        whitener = _ridged_whitener(self.x_scatter / self.weight)
-        if p <= _SKETCH:
-            return whitener
-        return np.random.default_rng(p).standard_normal((_SKETCH, p)) @ whitener / np.sqrt(_SKETCH)
 
 
-def _ridged_whitener(matrix: Floats) -> Floats:
+def ridged_whitener(matrix: Floats) -> Floats:
+    """A triangular W such that W·matrix·Wᵀ is the identity, but for directions in which the matrix is zero."""
     if len(matrix) == 0:  # LAPACK would print a complaint
         return matrix
-    units = np.sqrt(np.diag(matrix))
-    units[units == 0] = 1
-    factor = cholesky(matrix / units / units[:, None] + _RIDGE * np.eye(len(units)), lower=True, check_finite=False)
-    return lapack.dtrtri(factor, lower=True)[0] / units
+    scaled, units = _on_unit_diagonal(matrix)
+    factor, failed = lapack.dpotrf(scaled.T, lower=True, overwrite_a=True)
+    if failed:
+        raise np.linalg.LinAlgError("A Gram matrix is not positive semidefinite.")
+    return lapack.dtrtri(factor, lower=True, overwrite_c=True)[0] / units
+
+
+@kernel
+def _on_unit_diagonal(matrix: Floats) -> tuple[Floats, Floats]:
+    scaled, units = np.empty(matrix.shape), np.empty(len(matrix))
+    for a in range(len(matrix)):
+        units[a] = np.sqrt(matrix[a, a]) if matrix[a, a] != 0 else 1.0
+    for a in range(len(matrix)):
+        for b in range(len(matrix)):
+            scaled[a, b] = matrix[a, b] / (units[a] * units[b]) + _RIDGE * (a == b)
+    return scaled, units
 
 
 def invert_gram(matrix: Floats) -> Floats:
     """The inverse of a positive semidefinite matrix whose columns may have any units, with a ridge for rounding."""
-    whitener = _ridged_whitener(matrix)
-    return whitener.T @ whitener
+    whitener = ridged_whitener(matrix)
+    return whitener.T.dot(whitener)
 
 
 def design_gram(z: Floats, weights: Floats) -> Floats:
     """The weighted sum of (1, z)·(1, z)ᵀ, for z (p, n)."""
+    return gram(_weighted_design(z, weights))
+
+
+@kernel
+def _weighted_design(z: Floats, weights: Floats) -> Floats:
     design = np.empty((1 + len(z), len(weights)))
-    np.sqrt(weights, out=design[0])
-    np.multiply(z, design[0], out=design[1:])
-    return gram(design)
+    for i in range(len(weights)):
+        design[0, i] = np.sqrt(weights[i])
+    for c in range(len(z)):
+        line = line_of(z, c, 0, len(weights))
+        for i in range(len(line)):
+            design[1 + c, i] = design[0, i] * line[i]
+    return design
 
 
 def moments(rows: Rows) -> Moments:
@@ -133,18 +149,17 @@ def content_hashes(rows: Rows, keys: Integers, *extras: Floats | Integers) -> In
     return state
 
 
+@kernel
 def centred(x: Floats, centre: Floats) -> Floats:
     """(x - centre)ᵀ for x (n, p)."""
     out = np.empty(x.shape[::-1])
-    for run in _runs(*x.shape):
-        np.subtract(x[run].T, centre[:, None], out=out[:, run])
+    for start in range(0, len(x), _TILE):
+        tile = x[start : start + _TILE]
+        for c in range(x.shape[1]):
+            line = out[c, start:]
+            for i in range(len(tile)):
+                line[i] = tile[i, c] - centre[c]
     return out
-
-
-def _runs(n: int, p: int) -> list[slice]:
-    """Runs of rows that stay in cache."""
-    size = max(256, _RUN_CELLS // max(p, 1))
-    return [slice(start, start + size) for start in range(0, n, size)]
 
 
 @kernel
@@ -171,7 +186,7 @@ class Basis(NamedTuple):
         factor, failed = lapack.dpotrf(design / np.maximum(np.outer(units, units), 1e-300), lower=True)
         if failed or np.diag(factor).min() ** 2 < _SINGULAR:
             raise RankError("The covariates are too nearly collinear to be told apart. Leave some of them out.")
-        whitener = solve_triangular(factor[1:, 1:], np.diag(units[0] / units[1:]), lower=True)
+        whitener = lapack.dtrtri(factor, lower=True)[0][1:, 1:] * (units[0] / units[1:])
         return cls(origin + design[0, 1:] / design[0, 0], whitener, weight * design[0, 0])
 
 
@@ -194,22 +209,22 @@ class Columns:
         return len(self.index)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
-        return replace(self, **{name: values[..., rows] for name, values in self.arrays().items()})
+        return self._each(lambda _, values: values[..., rows])
 
     def __add__(self, other: Self) -> Self:
-        theirs = other.arrays()
-        return replace(self, **{name: np.concatenate([a, theirs[name]], -1) for name, a in self.arrays().items()})
+        return self._each(lambda name, values: np.concatenate([values, getattr(other, name)], -1))
+
+    def _each(self, change: Callable[[str, np.ndarray], np.ndarray]) -> Self:
+        changed: dict[str, Any] = {name: None if a is None else change(name, a) for name, a in vars(self).items()}
+        return type(self)(**changed)
 
     def where(self, chosen: np.ndarray) -> Self:
         """As indexing by a mask, but each line of the result is contiguous."""
         at = np.flatnonzero(chosen)
-        return replace(self, **{name: np.ascontiguousarray(values[..., at]) for name, values in self.arrays().items()})
+        return self._each(lambda _, values: _taken(values, at))
 
     def with_weight(self) -> Self:
         return self if self.weights.all() else self.where(self.weights > 0)
-
-    def arrays(self) -> dict[str, Any]:
-        return {item.name: values for item in fields(self) if (values := getattr(self, item.name)) is not None}
 
     @property
     def leverage(self) -> Floats:
@@ -221,40 +236,34 @@ class Columns:
 
     def normalised(self) -> Self:
         """The same rows as a data set of their own."""
-        compact = {name: np.ascontiguousarray(values) for name, values in self.arrays().items()}
-        return replace(self, **compact | {"weights": self.weights / self.weights.sum()})
+        return replace(self._each(lambda _, a: np.ascontiguousarray(a)), weights=self.weights / self.weights.sum())
 
     def sample(self, size: int, seed: int) -> Self:
         """About `size` rows of the whole data, reweighted. High leverage raises a row's chance, so no level is lost."""
         chance = np.minimum(1, size / 2 * (self.weights + self.leverage / (len(self.z) + 1)))
-        chosen = np.flatnonzero(uniform(self.index, seed, size) < chance)
-        return replace(self[chosen], weights=self.weights[chosen] / chance[chosen])
+        chosen = self.where(drawn := uniform(self.index, seed, size) < chance)
+        return replace(chosen, weights=chosen.weights / chance[drawn])
 
     def thinned(self, size: int, seed: int) -> Self:
         """A sample as a data set of its own, unless these rows are hardly more."""
         return self if len(self) <= 2 * size else self.sample(size, seed).normalised()
 
 
+def _taken(values: np.ndarray, at: Integers) -> np.ndarray:
+    """`take` is the faster, but it would first copy all of an array that has gaps."""
+    return values.take(at, axis=-1) if values.flags.c_contiguous else np.ascontiguousarray(values[..., at])
+
+
 def as_columns(origin: Floats, weight: float, rows: Rows) -> Columns:
     """The rows with z = x - origin, and their weights divided by `weight`. `squares` is left at zero."""
-    n = len(rows.index)
+    view = viewed(weight, rows)
+    return replace(view, z=centred(rows.x, origin), y=np.ascontiguousarray(view.y))
+
+
+def viewed(weight: float, rows: Rows) -> Columns:
+    """The same with z = x, and nothing copied."""
+    n, levels = len(rows.index), None if rows.levels is None else rows.levels.T
     weights = np.full(n, 1 / weight) if rows.weights is None else rows.weights / weight
-    z, y = centred(rows.x, origin), np.ascontiguousarray(rows.y.T)
-    return _columns(rows, z, y, weights, np.broadcast_to(0.0, n))
-
-
-def _columns(rows: Rows, z: Floats, y: Floats, weights: Floats, squares: Floats) -> Columns:
-    levels = None if rows.levels is None else rows.levels.T
-    return Columns(z, y, weights, squares, rows.index, rows.groups, crossed=rows.crossed, levels=levels)
-
-
-def draw_sample(moments: Moments, sketch: Floats, size: int | None, seed: int, rows: Rows) -> Columns:
-    """The rows' part of a sample of `size`, or all of them, with z = x and `squares` as if z were whitened."""
-    n = len(rows.index)
-    weights = np.full(n, 1 / moments.weight) if rows.weights is None else rows.weights / moments.weight
-    squares = np.empty(n)
-    for run in _runs(*rows.x.shape):
-        white = sketch @ centred(rows.x[run], moments.x_mean)
-        np.einsum("ij,ij->j", white, white, out=squares[run])
-    columns = _columns(rows, rows.x.T, rows.y.T, weights, squares)
-    return columns if size is None else columns.sample(size, seed)
+    return Columns(
+        rows.x.T, rows.y.T, weights, np.zeros(n), rows.index, rows.groups, crossed=rows.crossed, levels=levels
+    )

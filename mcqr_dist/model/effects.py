@@ -124,7 +124,7 @@ def _scatter(shared: Floats, panel: Panel) -> Floats:
 def _varying_columns(dataset: Dataset, panels: Partitions[Panel], n_shared: int) -> tuple[list[int], Floats]:
     """The covariates that the effects do not absorb, and the scatter that least squares on the factors leaves."""
     names, none = dataset.source.covariates, np.zeros((n_shared, dataset.width))
-    dataset.moments.sketch(names)  # refuses a covariate that is too large to square
+    dataset.moments.require_squares(names)
     within = panels.total(partial(_scatter, regress(dataset, Passes[Panel](panels), none, _LEAST_SQUARES)))
     left, whole = np.diag(within)[: len(names)], np.diag(dataset.moments.x_scatter)
     least = _ROUNDING * whole

@@ -1,12 +1,13 @@
 """The pilot fit, and the residuals from it: whitened, and with absurd values drawn in."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.model.design import Columns
+from mcqr_dist.products import less_product, whiten
 
 CLIP = 1e4  # past this whitened norm, a residual keeps its direction and grows only as its logarithm
 _LARGEST_LOG = 680  # a double ends at 709
@@ -20,11 +21,8 @@ class Whitened(NamedTuple):
 
 def whitened(residuals: Floats, whitener: Floats) -> Whitened:
     """Whiten and clip residuals (d, n). `emd` mismatches other rows beside one that is 1e12 times as large."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        white = whitener @ residuals
-        squares = np.einsum("ij,ij->j", white, white)
-    stretch = np.broadcast_to(0.0, len(squares))
-    if not squares.max(initial=0.0) <= CLIP**2:
+    (white, squares), stretch = whiten(whitener, residuals), np.zeros(residuals.shape[1])
+    if not np.maximum.reduce(squares, initial=0.0) <= CLIP**2:
         far = np.flatnonzero(~(squares <= CLIP**2))
         size, gain = np.abs(residuals[:, far]).max(axis=0), np.abs(whitener).max()
         direction = whitener / gain @ (residuals[:, far] / size)
@@ -32,7 +30,6 @@ def whitened(residuals: Floats, whitener: Floats) -> Whitened:
         excess = np.log(size) + np.log(gain) + np.log(length / CLIP)
         white[:, far] = direction * (CLIP * (1 + excess) / length)
         squares[far] = (CLIP * (1 + excess)) ** 2
-        stretch = stretch.copy()
         stretch[far] = np.exp(np.minimum(excess, _LARGEST_LOG)) / (1 + excess) - 1
     return Whitened(white, squares, stretch)
 
@@ -48,9 +45,7 @@ class PilotFit(NamedTuple):
         return colour_of(self.whitener)
 
     def residuals(self, z: Floats, y: Floats) -> Whitened:
-        residuals = y - self.centre[:, None]
-        residuals -= self.slopes @ z
-        return whitened(residuals, self.whitener)
+        return whitened(less_product(y - self.centre[:, None], self.slopes, z), self.whitener)
 
 
 def colour_of(whitener: Floats) -> Floats:
@@ -69,6 +64,7 @@ class Residuals(Columns):
     """Columns whose `y` is the whitened pilot residual."""
 
     stretch: Floats  # a row's true residual is (1 + stretch) times `y`
+    given: Floats | None = field(default=None, kw_only=True)  # the weights before screening, unless they were equal
 
     def clipped_gain(self, weighted: Floats, columns: slice) -> float:
         """The part of Σ w u·r that clipping hides, given each row's weighted reference point (k, n)."""

@@ -8,30 +8,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.arrays import Floats
 from mcqr_dist.data.rows import Rows
 from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.execution.passes import Passes, Search
+from mcqr_dist.kernels import kernel
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.dealing import keyed_by_content
-from mcqr_dist.model.design import Basis, Columns, Moments, as_columns, content_hashes, draw_sample
+from mcqr_dist.model.design import Basis, Columns, Moments, as_columns
 from mcqr_dist.model.pilot import PilotFit, Residuals, scales_of, turned
 from mcqr_dist.model.redundancy import Covariates, independent_covariates
 from mcqr_dist.model.resolution import Floors, Marginals
-from mcqr_dist.model.screening import SET_ASIDE, Screen
+from mcqr_dist.model.sampling import samples
+from mcqr_dist.model.screening import Screen
 from mcqr_dist.model.smoothing import smooths_rounding, softening
-from mcqr_dist.model.standardisation import Standardisation, pilot_rows, standardise
+from mcqr_dist.model.standardisation import Standardisation, standardise
 from mcqr_dist.model.terms import LINEAR_STEP, Term, make_terms, splits_coarse_responses
 from mcqr_dist.options import MAX_BLOCK_CELLS, ModelOptions, completed, is_adaptive
+from mcqr_dist.products import whiten
 from mcqr_dist.progress import Progress
 
-_SAMPLE_ROWS = 40_000  # the driver holds an eighth of the rows up to this many, or as many as the pilot needs
 # Up to this many rows times reference points, and coefficients in a term, exact matching is the faster way to finish.
 _SMALL_CELLS, _FEW_COEFFICIENTS = 2**14, 32
 _TIGHT = 0.005  # with a smaller tol, any data that fits in one block is finished by exact matching
 _ADAPTIVE_PRECISION = 9.0  # a learnt reference divides a variance by up to about this (benchmarks/adaptive.py)
 _NO_WEIGHT = 1e-3  # a row that keeps less has none
-_SKETCH = 4096
 # Two clusters: a scatter this elongated, whose long axis reaches both within this whitened distance, with this share of
 # the rows in the middle half between them. Gaussian noise has 0.4 there.
 _ELONGATED, _SPANNED, _HOLLOW, _ROWS_TO_SEE_A_GAP = 3, 6, 0.08, 50
@@ -61,8 +62,6 @@ class Problem:
     sample: Residuals  # of those with weight, held here; all of them if they are few
     unscreened: Residuals  # a sample of all the rows, under their own weights
     blocks: Passes[Residuals] | None  # the rows in the order to cut blocks from, if exact matching finishes the fit
-    n_set_aside: int
-    kept_weight: float  # as a share
     n_effective: float  # the number of equally weighted rows that would be as informative
     n_distinct: float  # the same, counting copies of a row within a group once
     relearn: Callable[[], Search[list[Term]]] | None = None  # finds learnt terms again, as refits must
@@ -119,12 +118,9 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, f
         raise InputError(f"serial is {serial:,}, but standard errors need it to be under half the {n_rows:,} rows.")
 
     dataset.report(Progress("standardising"))
-    sizes = pilot_rows(n_rows, len(moments.x_mean), dataset.width)
-    size = max(min(n_rows // 8, _SAMPLE_ROWS), *sizes)
-    draw = partial(draw_sample, moments, moments.sketch(dataset.source.covariates), size if n_rows > 2 * size else None)
-    drawn, distinct = dataset.rows.total(partial(_survey, partial(draw, seed)))
-    drawn, n_distinct = drawn.normalised(), n if distinct is None else min(n, distinct.count())
-    first = drawn.thinned(sizes[0], seed)
+    moments.require_squares(dataset.source.covariates)
+    first, refined, drawn = samples(dataset.even, dataset.rows, moments, seed)
+    n_distinct = n if dataset.distinct is None else min(n, dataset.distinct.count())
     marginals = Marginals.of(first.z, first.weights)
     covariates = independent_covariates(first, marginals, dataset.source)
     if n < len(covariates.columns) + 2 - 1e-6:
@@ -133,22 +129,23 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, f
             f"covariates and an intercept need at least {len(covariates.columns) + 2:,}. Trim the largest weights."
         )
     origin, source = marginals.median[covariates.columns], dataset.rows.map(covariates.select)
-    drawn, first = (replace(part, z=part.z[covariates.columns] - origin[:, None]) for part in (drawn, first))
+    moved = {id(part): part for part in (first, refined)}
+    moved = {key: replace(part, z=part.z[covariates.columns] - origin[:, None]) for key, part in moved.items()}
     if floors is not None:
         marginals = marginals._replace(spread=np.maximum(marginals.spread, floors.spreads))
     marginals, least_step = marginals.about(covariates.columns, origin), floors.steps if floors else 0.0
     everything = (
         None if len(first) == n_rows else dataset.passes(source.map(partial(as_columns, origin, moments.weight)))
     )
-    samples, whiten = (first, drawn.thinned(sizes[1], seed)), options["standardize"]
-    screened, n_free = whiten and not options["keep_all_rows"], n_distinct * (floors.free_share if floors else 1)
+    standardised = options["standardize"]
+    screened, n_free = standardised and not options["keep_all_rows"], n_distinct * (floors.free_share if floors else 1)
     found = standardise(
-        samples,
+        (moved[id(first)], moved[id(refined)]),
         marginals,
         everything,
         n_free,
         least_step,
-        whiten=whiten and correlated,
+        whiten=standardised and correlated,
         screened=screened,
         precision=_ADAPTIVE_PRECISION if is_adaptive(options) else 1.0,
     )
@@ -161,13 +158,16 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, f
     if options["method"] == "blocks":
         _require_block_size(min(options["block_size"], n_rows), terms)
         keyed = keyed_by_content(dataset.rows, moments, seed).map(covariates.select)
-        blocks = dataset.blocks(keyed.map(weighed), steps * whiten, seed, pilot, screen)
-    rows = dataset.passes(dataset.kept(source.map(weighed)), pilot, screen)
+        blocks = dataset.blocks(keyed.map(weighed), steps * standardised, seed, pilot, screen)
+    drawn = replace(drawn, z=drawn.z[covariates.columns] - basis.mean[:, None])
+    unscreened, sample = _whitened_and_screened(basis, screen, pilot, drawn)
+    if len(sample) == n_rows and dataset.is_small:
+        rows = Passes(replace(sample, weights=sample.weights * (moments.weight / basis.weight)))
+    else:
+        rows = dataset.passes(dataset.kept(source.map(weighed)), pilot, screen)
     if blocks is None and _is_small(n_rows, len(origin), terms, options):
         blocks = Passes(rows.total(Residuals.with_weight))
-    census = rows.total(_census) if screen else _Census(n_rows, 1.0, 1 / n)
-    kept_share = min(1.0, census.weight**2 / census.squared_weight / n)
-    drawn = replace(drawn, z=drawn.z - shift[:, None])
+    kept_share = min(1.0, found.n_kept / n) if screen else 1.0
     edges = [0] * bool(n_fine) + [*range(n_fine, len(steps) + 1)]
     return Problem(
         options=options,
@@ -183,19 +183,11 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, f
             for start, stop in pairwise(edges)
         ],
         rows=rows,
-        sample=_screened(basis, screen, pilot, drawn).with_weight().normalised(),
-        unscreened=_screened(basis, None, pilot, drawn),
+        sample=sample.with_weight().normalised(),
+        unscreened=unscreened,
         blocks=blocks,
-        n_set_aside=n_rows - census.n_kept,
-        kept_weight=min(census.weight * basis.weight / moments.weight, 1.0),
         n_effective=n * kept_share,
         n_distinct=n_distinct * kept_share,
-    )
-
-
-def _survey(draw: Callable[[Rows], Columns], rows: Rows) -> tuple[Columns, "_Distinct | None"]:
-    return draw(rows), None if rows.groups is None else _Distinct(
-        np.unique(content_hashes(rows, rows.groups))[:_SKETCH]
     )
 
 
@@ -211,50 +203,39 @@ def _arranged(found: Standardisation, shift: Floats, options: ModelOptions) -> t
 
 
 def _weighed(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Rows) -> Residuals:
-    return _screened(basis, screen, pilot, as_columns(basis.mean, basis.weight, rows))
+    columns = as_columns(basis.mean, basis.weight, rows)
+    screened = _whitened_and_screened(basis, screen, pilot, columns, both=False)[1]
+    return screened if rows.weights is None else replace(screened, given=columns.weights)
 
 
-def _screened(basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Columns) -> Residuals:
-    """Weigh centred rows and whiten them. A row without weight moves to the origin, where it costs no digits."""
-    z, (y, norms, stretch) = basis.whitener @ rows.z, pilot.residuals(rows.z, rows.y)
-    weights, kept, fading = rows.weights, None, None
-    if screen is not None:
-        verdict = screen.weigh(rows.z, screen.measure(rows.z, norms))
-        gone = np.flatnonzero(verdict.kept < _NO_WEIGHT)
-        verdict.kept[gone], verdict.fading[gone], z[:, gone], y[:, gone] = 0, 0, 0, 0
-        weights, kept = weights * verdict.kept, verdict.kept.astype(np.float32)
-        fading = verdict.fading.astype(np.float32) / np.maximum(kept, _NO_WEIGHT)
-        stretch = stretch * (kept > 0) if stretch.any() else stretch
-    squares = np.einsum("ij,ij->j", z, z)
-    return Residuals(
-        **vars(replace(rows, z=z, y=y, weights=weights, squares=squares, kept=kept, fading=fading)), stretch=stretch
-    )
+def _whitened_and_screened(
+    basis: Basis, screen: Screen | None, pilot: PilotFit, rows: Columns, *, both: bool = True
+) -> tuple[Residuals, Residuals]:
+    """Whiten centred rows, and then weigh them. Without `both`, the second result is made out of the first."""
+    (z, squares), (y, norms, stretch) = whiten(basis.whitener, rows.z), pilot.residuals(rows.z, rows.y)
+    white = Residuals(**vars(rows) | {"z": z, "y": y, "squares": squares}, stretch=stretch)
+    if screen is None:
+        return white, white
+    kept, fading, _ = screen.weigh(rows.z, screen.measure(rows.z, norms))
+    z, squares = (z.copy(), squares.copy()) if both else (z, squares)
+    weights, kept, fading = _fade(kept, fading, rows.weights, z, squares)
+    return white, replace(white, z=z, squares=squares, weights=weights, kept=kept, fading=fading)
 
 
-class _Census(NamedTuple):
-    n_kept: int
-    weight: float
-    squared_weight: float
-
-
-def _census(rows: Residuals) -> _Census:
-    n_kept = len(rows) if rows.kept is None else int(np.count_nonzero(rows.kept >= SET_ASIDE))
-    return _Census(n_kept, float(rows.weights.sum()), float(rows.weights @ rows.weights))
-
-
-@dataclass(frozen=True)
-class _Distinct:
-    """Counts different rows from their smallest hashes: exactly up to 4,096, and to 2% beyond."""
-
-    smallest: Integers
-
-    def __add__(self, other: "_Distinct") -> "_Distinct":
-        return _Distinct(np.union1d(self.smallest, other.smallest)[:_SKETCH])
-
-    def count(self) -> float:
-        if len(self.smallest) < _SKETCH:
-            return len(self.smallest)
-        return (_SKETCH - 1) * 2.0**64 / float(self.smallest[-1])
+@kernel
+def _fade(kept: Floats, fading: Floats, given: Floats, z: Floats, squares: Floats) -> tuple[Floats, Floats, Floats]:
+    """The weights, their shares and their logarithms' fading. A row with none moves to where it costs no digits."""
+    n = len(kept)
+    weights, shares, relative = np.empty(n), np.empty(n, np.float32), np.empty(n, np.float32)
+    for i in range(n):
+        share = kept[i] * (kept[i] >= _NO_WEIGHT)
+        weights[i], shares[i], relative[i] = given[i] * share, share, fading[i] / share if share else 0.0
+    for i in range(n):
+        if shares[i] == 0:
+            squares[i] = 0
+            for c in range(len(z)):
+                z[c, i] = 0
+    return weights, shares, relative
 
 
 def _is_small(n_rows: int, p: int, terms: list[Term], options: ModelOptions) -> bool:

@@ -33,6 +33,8 @@ class Marginals(NamedTuple):
     @classmethod
     def of(cls, values: Floats, weights: Floats) -> "Marginals":
         """For columns (k, n)."""
+        if weights.min() == weights.max():  # sorting values is six times as fast as sorting their places
+            return cls(*_summarise(np.sort(np.ascontiguousarray(values)), np.full(values.shape, 1 / len(weights))))
         order = np.argsort(values, axis=1)
         return cls(*_summarise(np.take_along_axis(values, order, 1), (weights / weights.sum())[order]))
 

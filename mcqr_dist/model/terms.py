@@ -1,6 +1,7 @@
 """One term of the loss: a run of whitened responses and the reference that they are matched to."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -33,6 +34,11 @@ class Term:
     @property
     def dim(self) -> int:
         return self.points.shape[1]
+
+    @cached_property
+    def whitener(self) -> Floats:
+        """Of the points."""
+        return np.linalg.inv(np.linalg.cholesky(self.points.T @ self.points / self.size))
 
 
 def own_reference(options: ModelOptions, d: int) -> Floats | None:

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from mcqr_dist.execution.passes import Search
 from mcqr_dist.files import plain
 from mcqr_dist.inference.calibration import deferred_transport
-from mcqr_dist.inference.explained import r_squared
 from mcqr_dist.inference.sandwich import Sandwich
+from mcqr_dist.inference.summary import summarise
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.terms import splits_coarse_responses
 from mcqr_dist.options import FitOptions, WhereOptions, column_list, declared, has_own_reference
+from mcqr_dist.progress import Progress
 from mcqr_dist.results.fit import Fit
 from mcqr_dist.results.record import SavedTerm
 from mcqr_dist.results.reporting_errors import error_fields, error_notes
@@ -31,7 +33,13 @@ _NOTED_SET_ASIDE = 0.01  # of the rows; the summary gives any count
 _NOTED_ATOM = 0.2  # of the rows; from about here the smoothing is wider than the errors' own
 
 
-def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sandwich, options: FitOptions) -> Fit:
+def build_fit(
+    dataset: Dataset, problem: Problem, solution: Solution, inference: Search[Sandwich], options: FitOptions
+) -> Fit:
+    """The `inference` shares its first pass with the summary of the rows."""
+    dataset.report(Progress("standard errors"))
+    searches: list[Search[Any]] = [inference, summarise(problem, solution)]
+    errors, summary = problem.rows.unrecorded().run(searches)
     source, origin, moments = dataset.source, dataset.source.origin, problem.moments
     estimates = problem.in_data_units(solution.slopes, solution.centre)
     certificates = np.array([term.certificate for term in solution.terms])
@@ -49,14 +57,14 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
         converged=solution.status == "converged",
         passes=solution.passes,
         loss=losses,
-        r_squared=r_squared(problem, solution, dataset.rows),
+        r_squared=summary.r_squared,
         certificate={
             "moment_residual": float(np.linalg.norm(certificates[:, 0])),
             "marginal_residual": float(certificates[:, 1].max()),
             "duality_gap": gaps,
         },
         stage="blocks" if any(map(problem.is_exact, problem.terms)) else "prices",
-        notes=_notes(dataset, problem, solution, errors, options),
+        notes=_notes(dataset, problem, solution, summary.n_set_aside, options) + error_notes(problem, errors),
         least_squares=moments.least_squares(problem.covariates.columns),
         transport=deferred_transport(problem, solution),
         design=plain({"mean": problem.basis.mean, "whitener": problem.basis.whitener}),
@@ -65,8 +73,8 @@ def build_fit(dataset: Dataset, problem: Problem, solution: Solution, errors: Sa
         digest=dataset.digest,
         encoding=problem.covariates.encoding,
         status=solution.status,
-        n_set_aside=problem.n_set_aside,
-        kept_weight=problem.kept_weight,
+        n_set_aside=summary.n_set_aside,
+        kept_weight=summary.kept_weight,
         screen=problem.screen and problem.screen.to_dict(),
         terms=_terms(source.responses, problem, solution),
         versions=dict(_versions()),
@@ -119,13 +127,13 @@ def _versions() -> dict[str, str]:
     return {name: version(name) for name in ("mcqr-dist", "numpy", "scipy", "numba", "pot")}
 
 
-def _notes(dataset: Dataset, problem: Problem, solution: Solution, errors: Sandwich, options: FitOptions) -> list[str]:
+def _notes(dataset: Dataset, problem: Problem, solution: Solution, n_set_aside: int, options: FitOptions) -> list[str]:
     notes, found = [*dataset.source.origin.notes, *problem.covariates.notes], problem.standardisation
     if solution.status != "converged":
         notes.append(f"The fit did not converge, so do not rely on it. {_ADVICE[solution.status]}")
-    if (share := problem.n_set_aside / problem.moments.n_rows) >= _NOTED_SET_ASIDE:
+    if (share := n_set_aside / problem.moments.n_rows) >= _NOTED_SET_ASIDE:
         notes.append(
-            f"{problem.n_set_aside:,} of the rows ({share:.0%}) lie so far from the rest that they were set aside. "
+            f"{n_set_aside:,} of the rows ({share:.0%}) lie so far from the rest that they were set aside. "
             "`outliers` lists them, and --keep-all-rows keeps them."
         )
     _, spreads, steps, atoms = found.resolution
@@ -137,4 +145,4 @@ def _notes(dataset: Dataset, problem: Problem, solution: Solution, errors: Sandw
                 f"About {share:.0%} of {name} is one value, {atom:.12g}. Its slopes are shifts of all its values, "
                 "between a median's and a mean's. They are not a censored (Tobit) model's."
             )
-    return notes + error_notes(problem, errors)
+    return notes

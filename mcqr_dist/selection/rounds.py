@@ -127,7 +127,7 @@ class Round:
     def _stiffness(self) -> Floats:
         """How fast each whitened response's score changes with its slope on an orthonormal column."""
         variance = max(np.trace(self.geometry.gram[1:, 1:]), 1e-300)
-        curvatures = (np.diag(end.schur_complement()[1]) for end in self.solution.wide)
+        curvatures = (np.diag(end.schur_complement[1]) for end in self.solution.wide)
         return np.concatenate(
             [
                 part.gain * curvature.reshape(part.slopes.shape).sum(axis=1) / variance

@@ -16,6 +16,7 @@ from mcqr_dist.data.rows import Rows
 from mcqr_dist.execution.partitions import add_all
 from mcqr_dist.model.design import Basis, as_columns
 from mcqr_dist.model.pilot import PilotFit, Residuals
+from mcqr_dist.products import whiten
 from mcqr_dist.randomness import mix
 from mcqr_dist.selection.candidates import Candidate, RowKeys, cut_down
 from mcqr_dist.selection.scaling import Matrix, Scaling, dense
@@ -48,8 +49,8 @@ class View:
 
     def of_chosen(self, rows: Rows) -> Residuals:
         own = as_columns(self.basis.mean, self.basis.weight, rows)
-        z, (y, _, stretch) = self.basis.whitener @ own.z, self.pilot.residuals(own.z, own.y)
-        return self.tamed(Residuals(z, y, own.weights, np.einsum("ij,ij->j", z, z), own.index, None, stretch))
+        (z, squares), (y, _, stretch) = whiten(self.basis.whitener, own.z), self.pilot.residuals(own.z, own.y)
+        return self.tamed(Residuals(z, y, own.weights, squares, own.index, None, stretch))
 
     def tamed(self, rows: Residuals) -> Residuals:
         size = np.sqrt(np.mean(rows.y**2, axis=0))

@@ -20,19 +20,18 @@ from mcqr_dist.model.panel import starts_of, whole_levels
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.smoothing import Smoothing
 from mcqr_dist.model.sweeping import LevelWeights, shared_effects
+from mcqr_dist.products import less_product
 from mcqr_dist.solvers.newton import Evaluation, minimise, solve_positive
 from mcqr_dist.solvers.semidual import (
     Effects,
     PriceQuery,
     PriceSums,
     SmoothedSolution,
-    damping_metric,
     ending,
     evaluation_of,
     is_solved,
 )
 from mcqr_dist.solvers.stopping import StoppingRule
-from mcqr_dist.transport.curvature import Curvature
 from mcqr_dist.transport.levels import RowParts, add_shared_pulls, crossed, row_parts, solve_each
 from mcqr_dist.transport.shared import Coupling, assign
 from mcqr_dist.transport.sums import tally
@@ -99,7 +98,10 @@ class EffectQuery:
     def evaluate(self, rows: Residuals) -> "_Levels":
         """For rows whose `y` is net of the effects."""
         assert rows.levels is not None
-        starts, residuals = starts_of(rows.levels), rows.y[self.prices.term.columns] - self.prices.slopes @ rows.z
+        starts, residuals = (
+            starts_of(rows.levels),
+            less_product(rows.y[self.prices.term.columns], self.prices.slopes, rows.z),
+        )
         coupling, parts = self.parts(residuals, rows.weights)
         noise, effects = np.add.reduceat(rows.weights**2, starts[:-1]), self.effects.local[rows.levels[0, starts[:-1]]]
         return _Levels(rows, starts, residuals, coupling, parts, parts.by_level(starts), noise, effects)
@@ -181,12 +183,7 @@ def _profiled(sums: PriceSums, fall: float, change: Floats, explained: Floats) -
         value=sums.value - fall,
         moment=sums.moment - change[:size].reshape(sums.moment.shape),
         mass=sums.mass - change[size:],
-        curvature=Curvature(
-            parts.prices - explained[size:, size:],
-            parts.cross - explained[:size, size:],
-            parts.slopes - explained[:size, :size],
-            parts.squares,
-        ),
+        curvature=parts._replace(hessian=parts.hessian - explained),
     )
 
 
@@ -200,9 +197,9 @@ class _WithShared(Evaluation[PriceSums]):
     shared_step: Floats
     shared_error: float  # the root-mean-square change that the step would make to the matched points
 
-    def step(self, damping: Floats) -> tuple[Floats, float]:
+    def step(self, damping: float, metric: Floats) -> tuple[Floats, float]:
         size = len(self.hessian)
-        step = -solve_positive(self.hessian + damping, self.gradient[:size])
+        step = -solve_positive(self.hessian, self.gradient[:size], metric, damping)
         curvature = step @ self.hessian @ step - self.gradient[size:] @ self.shared_step.ravel()
         return np.concatenate([step, self.shared_step.ravel()]), float(curvature)
 
@@ -211,7 +208,7 @@ def solve_absorbed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoot
     """As `solve_smoothed`, from a start that has effects, for a smoothing that is only a floor."""
     assert start.effects is not None
     term, (local, shared), size = rule.term, start.effects, len(start.hessian)
-    metric, gauge = damping_metric(start)
+    metric = start.next_metric
     weights = yield from ask(LevelWeights(len(shared)))
     history = deque[tuple[Floats, Floats]](maxlen=_REMEMBERED + 1)
     shared_tol = rule.tol * min(1.0, _SHARED_TOL * np.sqrt(shared.size / rule.n))
@@ -222,7 +219,7 @@ def solve_absorbed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoot
         query = PriceQuery(term, slopes.reshape(term.dim, -1), prices, smoothing)
         tol, effects = min(_LOCAL_TOL * rule.tol / np.sqrt(len(slopes)), _LOOSEST), rest.reshape(shared.shape)
         sums = yield from ask(asked := EffectQuery(query, Effects(local, effects), tol))
-        local, here = sums.local, evaluation_of(point[:size], sums.prices, gauge)
+        local, here = sums.local, evaluation_of(point[:size], sums.prices)
         history.append((effects, sums.pulls))
         hessian = sums.hessian + RIDGE * asked.curvature * np.eye(term.dim)
         step = yield from _shared_step(list(history), weights, hessian)
@@ -234,11 +231,11 @@ def solve_absorbed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoot
         assert isinstance(here, _WithShared)
         return is_solved(rule, here) and here.shared_error <= shared_tol
 
-    point = np.concatenate([start.solution.slopes.ravel(), start.solution.prices, shared.ravel()])
+    point = np.concatenate([start.point, shared.ravel()])
     end, status = yield from minimise(evaluate, point, metric, done, rule.max_passes)
     assert isinstance(end, _WithShared)
     rest = Evaluation(end.point[:size], end.value, end.gradient[:size], end.hessian, end.sums)
-    return ending(rule, rest, status, smoothing, metric)._replace(effects=end.effects)
+    return replace(ending(rule, rest, status, smoothing, metric), effects=end.effects)
 
 
 def _shared_step(history: list[tuple[Floats, Floats]], weights: Floats, hessian: Floats) -> Search[Floats]:

@@ -15,8 +15,7 @@ from scipy.sparse import csr_array
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.journal import journalled
-from mcqr_dist.execution.partitions import add_all
-from mcqr_dist.execution.passes import Search, ask, slabs, together
+from mcqr_dist.execution.passes import Search, ask, in_slabs, together
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.smoothing import Smoothing, for_errors
@@ -96,7 +95,7 @@ class CellQuery:
     score: Score
 
     def __call__(self, rows: Residuals) -> Floats:
-        return add_all(*map(self._sums, slabs(rows, self.cells.term.size)))
+        return in_slabs(self._sums, rows, self.cells.term.size)
 
     def _sums(self, rows: Residuals) -> Floats:
         starts, targets, shares = self.cells.couple(rows)[0]

@@ -78,7 +78,7 @@ class _Cut(NamedTuple):
 def match_blocks(size: int, rule: StoppingRule, smoothed: SmoothedSolution) -> Search[TermSolution]:
     """Minimise the sum of the exact losses of blocks of `size` rows. The smoothed loss's curvature sets the metric."""
     term, start, shape = rule.term, smoothed.solution, smoothed.solution.slopes.shape
-    values, vectors = np.linalg.eigh(smoothed.schur_complement()[1])
+    values, vectors = np.linalg.eigh(smoothed.schur_complement[1])
     root = vectors / np.sqrt(np.maximum(values, values[-1] / _CONDITION))
     # A gap g puts the slopes within √(2·n·g·curvature) standard errors of the optimum, over all coefficients.
     stiffness = float(np.mean(values))

@@ -26,13 +26,14 @@ def continuation(
     huge, and so is their sampling error. A step of that size would drop a point into the bulk of the rows and take
     them all, so the path then begins with the bulk blurred on the same scale.
     """
+    start = start.stepped()
     # Any band as wide as that of the standard errors holds enough rows for Newton's method to get there in one go.
     width = max(target.width, min(start.smoothing.width, for_errors(rule.term, rule.n).width))
     first = target._replace(width=width)
     price_error = float(np.ptp(start.solution.prices)) * min(_MOST_PRICE_ERROR, 1 / np.sqrt(rule.n))
     if other_rows and price_error > _BULK:
         first = first._replace(floor=target.floor + _NARROWING * price_error)
-        start = start._replace(hessian=start.hessian / price_error, metric=start.metric / price_error)
+        start = replace(start, hessian=start.hessian / price_error, metric=start.metric / price_error)
     ratio = (first.width + first.floor) / (target.width + target.floor)
     steps = int(np.ceil(np.log(ratio) / np.log(_NARROWING)))
     minimised = solve_smoothed if start.effects is None else solve_absorbed

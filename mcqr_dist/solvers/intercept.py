@@ -7,11 +7,11 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.journal import journalled
-from mcqr_dist.execution.passes import Search, ask, together
+from mcqr_dist.execution.passes import Search, ask, in_slabs, together
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import InterceptTerm
-from mcqr_dist.products import inner
+from mcqr_dist.products import gram, less_product
 from mcqr_dist.solvers.newton import Evaluation, minimise
 from mcqr_dist.solvers.stopping import Status, worst
 
@@ -36,31 +36,50 @@ class LocationQuery:
 
     def signs(self, rows: Residuals) -> tuple[Floats, Floats]:
         """Each row's direction from the centre (d, n), and its softened distance."""
-        signs = self.slopes @ rows.z
-        return signs, _point(rows.y[self.location.columns], signs, self.centre, self.location.softening)
+        signs = less_product(rows.y[self.location.columns], self.slopes, rows.z)
+        return signs, _point(signs, self.centre, self.location.softening)
 
     def __call__(self, rows: Residuals) -> LocationSums:
+        return in_slabs(self._sums, rows, len(self.centre))
+
+    def _sums(self, rows: Residuals) -> LocationSums:
         signs, distances = self.signs(rows)
-        stiffness = rows.weights / distances
-        hessian = stiffness.sum() * np.eye(len(signs)) - inner(signs * stiffness, signs)
-        return LocationSums(float(rows.weights @ distances), -(signs @ rows.weights), hessian)
+        value, gradient, stiffness = _add_up(signs, distances, rows.weights)
+        return LocationSums(value, gradient, stiffness * np.eye(len(signs)) - gram(signs))
 
 
 @kernel
-def _point(pilot: Floats, moves: Floats, centre: Floats, softening: float) -> Floats:
-    """Turn `moves` (d, n) into the directions of the residuals that they leave, and return the distances."""
-    d, n = moves.shape
-    distances = np.zeros(n)
+def _point(residuals: Floats, centre: Floats, softening: float) -> Floats:
+    """Turn the residuals (d, n) into their directions from the centre, and return the distances."""
+    d, n = residuals.shape
+    distances, inverses = np.zeros(n), np.empty(n)
     for a in range(d):
         for i in range(n):
-            moves[a, i] = residual = pilot[a, i] - centre[a] - moves[a, i]
-            distances[i] += residual * residual
+            distances[i] += (residuals[a, i] - centre[a]) ** 2
     for i in range(n):
         distances[i] = np.sqrt(distances[i] + softening**2)
+        inverses[i] = 1 / distances[i]
     for a in range(d):
         for i in range(n):
-            moves[a, i] /= distances[i]
+            residuals[a, i] = (residuals[a, i] - centre[a]) * inverses[i]
     return distances
+
+
+@kernel
+def _add_up(signs: Floats, distances: Floats, weights: Floats) -> tuple[float, Floats, float]:
+    """The value, the gradient and the sum of the rows' stiffnesses, by whose roots the signs are then multiplied."""
+    (d, n), value, stiffness = signs.shape, 0.0, 0.0
+    gradient, roots = np.empty(d), np.empty(n)
+    for i in range(n):
+        own = weights[i] / distances[i]
+        value, stiffness, roots[i] = value + weights[i] * distances[i], stiffness + own, np.sqrt(own)
+    for a in range(d):
+        total = 0.0
+        for i in range(n):
+            total -= weights[i] * signs[a, i]
+            signs[a, i] *= roots[i]
+        gradient[a] = total
+    return value, gradient, stiffness
 
 
 def find_centre(

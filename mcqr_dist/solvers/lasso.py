@@ -70,13 +70,12 @@ def solve_penalised(
     """Minimise until the gradient's norm is below `precision`, with a tip that narrow."""
     edges = np.cumsum([0, *(len(part.metric) for part in parts)])
     at = np.concatenate([start + np.arange(part.slopes.size) for start, part in zip(edges, parts, strict=False)])
-    gauges = [float(np.mean(np.diag(part.metric)[-part.term.size :])) / part.term.size for part in parts]
     gains = np.repeat([part.gain for part in parts], np.diff(edges))
     metric = block_diag(*(part.gain * part.metric for part in parts))
 
     def evaluate(tip: float, point: Floats) -> Search[Evaluation[None]]:
-        pieces = zip(parts, gauges, np.split(point, edges[1:-1]), strict=True)
-        ends = yield from together([evaluate_semidual(p.term, p.smoothing, gauge, own) for p, gauge, own in pieces])
+        pieces = zip(parts, np.split(point, edges[1:-1]), strict=True)
+        ends = yield from together([evaluate_semidual(part.term, part.smoothing, own) for part, own in pieces])
         value, pull, bend = penalty.rounded(point[at].reshape(-1, len(penalty.groups)), tip)
         gradient = gains * np.concatenate([end.gradient for end in ends])
         hessian = gains * block_diag(*(end.hessian for end in ends))

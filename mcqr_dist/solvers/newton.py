@@ -1,7 +1,7 @@
 """Damped Newton steps on a convex function that is known only through passes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from scipy.linalg import lapack
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import SolverError
 from mcqr_dist.execution.passes import Search
+from mcqr_dist.kernels import kernel, line_of
 from mcqr_dist.solvers.stopping import Status
 
 S = TypeVar("S")
@@ -18,7 +19,7 @@ S = TypeVar("S")
 # Levenberg-Marquardt damping, judged by the ratio of the actual fall to the predicted one (Nocedal and Wright,
 # Numerical Optimization, algorithm 4.1). These change the number of passes and never the solution.
 _FIRST_DAMPING, _LEAST_DAMPING, _RESTART_DAMPING = 0.01, 1e-9, 1e-3
-_GOOD_RATIO, _RELAXING = 0.7, 5
+_GOOD_RATIO, _RELAXING = 0.7, 3
 _POOR_RATIO, _TIGHTENING = 0.3, 2
 _WOLFE_SLOPE = 0.9  # the usual curvature condition for Newton steps (the same book, section 3.1)
 _WOLFE_TRIES = 8  # after these, any fall will do
@@ -37,10 +38,11 @@ class Evaluation(Generic[S]):
     gradient: Floats
     hessian: Floats
     sums: S  # the pass that these came from
+    doubt: float = field(default=_FIRST_DAMPING, kw_only=True)  # the damping of a first step from here
 
-    def step(self, damping: Floats) -> tuple[Floats, float]:
+    def step(self, damping: float, metric: Floats) -> tuple[Floats, float]:
         """The damped Newton step, and the curvature along it."""
-        step = -solve_positive(self.hessian + damping, self.gradient)
+        step = -solve_positive(self.hessian, self.gradient, metric, damping)
         return step, float(step @ self.hessian @ step)
 
 
@@ -57,9 +59,9 @@ def minimise(
     adds to it a multiple of the positive definite `metric`, large when the last prediction was poor.
     """
     here = yield from evaluate(start)
-    passes, damping = 1, _FIRST_DAMPING
+    passes, damping = 1, here.doubt
     while not done(here):
-        step, curvature = here.step(damping * metric)
+        step, curvature = here.step(damping, metric)
         slope = float(here.gradient @ step)
         low = high = _Probe(0.0, 0.0, slope)
         length = 1.0
@@ -103,17 +105,31 @@ def _between(low: _Probe, high: _Probe) -> float:
     guess = corner if corner < _EARLY_BEND else straight - (1 - straight) * low.slope / turn
     if low.length > 0:  # a step short of the bend has shown that the function does run straight
         guess = max(guess, corner / 2)
-    return low.length + width * float(np.clip(guess, 1e-3, 0.999))
+    return low.length + width * min(max(guess, 1e-3), 0.999)
 
 
-def solve_positive(matrix: Floats, right: Floats) -> Floats:
-    """Solve with a positive semidefinite matrix, adding the least ridge that rounding calls for."""
+def solve_positive(matrix: Floats, right: Floats, metric: Floats | None = None, damping: float = 0.0) -> Floats:
+    """Solve with matrix + damping·metric, both positive semidefinite, and the least ridge that rounding calls for."""
     if len(matrix) == 0:
         return right
-    ridged = matrix
-    for ridge in (1e-12, 1e-9, 1e-6, 0.0):
-        _, solution, failed = lapack.dposv(ridged, right, lower=True)
+    for ridge in (0.0, 1e-12, 1e-9, 1e-6):
+        system = _upper_sum(matrix, matrix if metric is None else metric, damping, ridge)
+        _, solution, failed = lapack.dposv(system.T, right, lower=True, overwrite_a=True)
         if not failed:
             return solution
-        ridged = matrix + ridge * np.diag(matrix).max() * np.eye(len(matrix))
     raise SolverError("A Newton system is not positive definite.")
+
+
+@kernel
+def _upper_sum(matrix: Floats, metric: Floats, damping: float, ridge: float) -> Floats:
+    """The half that LAPACK reads."""
+    n, largest = len(matrix), 0.0
+    system = np.empty((n, n))
+    for a in range(n):
+        line, own, added = system[a, a:], line_of(matrix, a, a, n), line_of(metric, a, a, n)
+        for b in range(len(line)):
+            line[b] = own[b] + damping * added[b]
+        largest = max(largest, line[0])
+    for a in range(n):
+        system[a, a] += ridge * largest
+    return system

@@ -17,11 +17,12 @@ from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.smoothing import for_effects
 from mcqr_dist.model.sweeping import swept
+from mcqr_dist.products import whiten
 from mcqr_dist.progress import Progress
 from mcqr_dist.solvers.absorbed import RIDGE, EffectQuery
 from mcqr_dist.solvers.continuation import continuation
 from mcqr_dist.solvers.intercept import find_centre
-from mcqr_dist.solvers.semidual import Effects, SmoothedSolution, damping_metric, evaluation_of, solve_smoothed
+from mcqr_dist.solvers.semidual import Effects, SmoothedSolution, solve_smoothed
 from mcqr_dist.solvers.solve import PRICES, Solution, Stages
 from mcqr_dist.solvers.stopping import StoppingRule, TermSolution, worst
 
@@ -92,13 +93,8 @@ def _search(
     p: int, n_local: int, n_shared: int, rule: StoppingRule, bare: SmoothedSolution
 ) -> Search[SmoothedSolution]:
     k, curvature = rule.term.dim, min(1.0, rule.term.size / bare.smoothing.floor)
-    hessian, metric = (block_diag(curvature * np.eye(k * p), matrix) for matrix in (bare.hessian, bare.metric))
-    start = bare._replace(
-        solution=TermSolution(np.zeros((k, p)), bare.solution.prices),
-        hessian=hessian,
-        metric=metric,
-        effects=Effects(np.zeros((n_local, k)), np.zeros((n_shared, k))),
-    )
+    effects = Effects(np.zeros((n_local, k)), np.zeros((n_shared, k)))
+    start = replace(bare.with_slopes(np.zeros((k, p)), curvature), effects=effects)
     return continuation(rule, start, start.smoothing, other_rows=True)
 
 
@@ -112,7 +108,8 @@ def _restated(end: SmoothedSolution, turn: Floats, root: Floats) -> SmoothedSolu
     assert end.effects is not None
     slopes, prices = end.solution[:2]
     both = block_diag(*[turn] * len(slopes), np.eye(len(prices)))
-    return end._replace(
+    return replace(
+        end,
         solution=end.solution._replace(slopes=slopes @ root),
         hessian=both @ end.hessian @ both.T,
         metric=both @ end.metric @ both.T,
@@ -123,8 +120,7 @@ def _restated(end: SmoothedSolution, turn: Floats, root: Floats) -> SmoothedSolu
 def _with_hessian(rule: StoppingRule, end: SmoothedSolution) -> Search[SmoothedSolution]:
     """Take the Hessian again."""
     sums = yield from ask(_query(rule, end))
-    point = np.concatenate([end.solution.slopes.ravel(), end.solution.prices])
-    return end._replace(hessian=evaluation_of(point, sums.prices, damping_metric(end)[1]).hessian)
+    return replace(end, hessian=sums.prices.curvature.hessian)
 
 
 def _net(effects: Effects, rows: Residuals) -> Residuals:
@@ -176,5 +172,5 @@ def _gram(rows: Residuals) -> Floats:
 
 
 def _whitened(turn: Floats, rows: Residuals) -> Residuals:
-    z = turn @ rows.z
-    return replace(rows, z=z, squares=np.einsum("ij,ij->j", z, z))
+    z, squares = whiten(turn, rows.z)
+    return replace(rows, z=z, squares=squares)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.execution.partitions import add_all
-from mcqr_dist.execution.passes import Search, ask, slabs
+from mcqr_dist.execution.passes import Search, ask, in_slabs
 from mcqr_dist.model.pilot import Residuals, scales_of
 from mcqr_dist.model.problem import InterceptTerm, Problem
 from mcqr_dist.model.terms import make_terms
@@ -48,7 +47,7 @@ class SpatialQuery:
     softening: float
 
     def __call__(self, rows: Residuals) -> LocationSums:
-        return add_all(*(self._sums(slab) for slab in slabs(rows, self.coefficients.size)))
+        return in_slabs(self._sums, rows, self.coefficients.size)
 
     def score(self, rows: Residuals) -> Floats:
         return self._signs(rows)[0] + self.tilt[:, None]

@@ -8,10 +8,9 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.execution.passes import Passes, Search, ask
+from mcqr_dist.execution.passes import Passes, Search
 from mcqr_dist.model.pilot import CLIP, Residuals
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.smoothing import Smoothing, for_errors, for_estimate
@@ -19,8 +18,9 @@ from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.solvers.bundle import BlockQuery, match_blocks
 from mcqr_dist.solvers.continuation import continuation
 from mcqr_dist.solvers.intercept import find_centre
-from mcqr_dist.solvers.semidual import SmoothedSolution
+from mcqr_dist.solvers.semidual import PriceQuery, SmoothedSolution
 from mcqr_dist.solvers.stopping import Status, StoppingRule, TermSolution, worst
+from mcqr_dist.transport.radial import radial_prices
 
 R = TypeVar("R")
 S = TypeVar("S")
@@ -29,14 +29,15 @@ PRICES, BLOCKS = "shared prices", "exact blocks"
 
 # These set the time that a fit takes (benchmarks/grid.py), and not where it ends.
 _PILOT_ROWS = 512  # the most in the first exact block
-_RUNG_RATIO = 6  # between the sizes of successive subsamples
+_RUNG_RATIO = 8  # between the sizes of successive subsamples
 _RUNG_PASSES = 50
 _ROWS_PER_POINT = 3  # in the smallest subsample
 _ROWS_PER_COVARIATE = 300  # a smaller subsample would only add noise to the pilot's slopes, so it moves prices alone
+_UNEVEN = 1.2  # standard errors of a mass; chance gives 1
 _MOST_NEIGHBOURS = 30  # caps the first guess at a price's curvature
 # The curvature is taken within n/_ROUGH_ROWS standard errors of the optimum, between these bounds: the fewer the
 # rows, the more it depends on just where it is taken.
-_ROUGH_ROWS, _ROUGH_TOLS = 1e5, (0.001, 0.2)
+_ROUGH_ROWS, _ROUGH_TOLS = 1e5, (0.001, 1.0)
 _FINER = 0.05  # but no closer than this times tol. At 200 rows, stopping at tol itself moved an error by 2%.
 
 
@@ -128,9 +129,7 @@ def _from_samples(problem: Problem, rules: list[StoppingRule], stages: Stages) -
     sample, seed = problem.sample, problem.options["seed"]
     p, m = len(sample.z), max(term.size for term in problem.terms)
     bare = replace(sample, z=sample.z[:0], squares=np.zeros(len(sample)))
-    gaussian_prices = [np.sum(term.points**2, axis=1) / 2 for term in problem.terms]
-    block = Passes(bare.thinned(min(m, _PILOT_ROWS), seed))
-    starts = stages.run("pilot block", block, _pilot_block, rules, gaussian_prices)
+    starts = [_first_prices(rule, bare, seed) for rule in rules]
     sizes, size = [len(sample)] if len(problem.unscreened) < problem.moments.n_rows else [], len(sample)
     while (size := size // _RUNG_RATIO) >= _ROWS_PER_POINT * m:
         sizes.insert(0, size)
@@ -140,23 +139,23 @@ def _from_samples(problem: Problem, rules: list[StoppingRule], stages: Stages) -
     return [_with_covariates(start, p) for start in starts]
 
 
-def _pilot_block(rule: StoppingRule, guess: Floats) -> Search[SmoothedSolution]:
-    """Match a block under the pilot's slopes, and pair its prices with roughly the curvature of Gaussian noise."""
-    term, m = rule.term, rule.term.size
-    slopes = np.zeros((term.dim, 0))
-    sums = yield from ask(BlockQuery(term, slopes, guess, 4 * _PILOT_ROWS))
-    metric = np.eye(m) * min(m ** (2 / term.dim), _MOST_NEIGHBOURS) / m
-    return SmoothedSolution(TermSolution(slopes, sums.prices), Smoothing(np.inf), np.inf, metric, metric)
+def _first_prices(rule: StoppingRule, sample: Residuals, seed: int) -> SmoothedSolution:
+    """Those of round noise if they share the sample out about evenly, and else those of one exact block."""
+    term, m, slopes = rule.term, rule.term.size, np.zeros((rule.term.dim, 0))
+    rows = sample.thinned(_ROWS_PER_POINT * m, seed)
+    prices = radial_prices(rows.y[term.columns], rows.weights, term.points)
+    if term.dim > 1:
+        mass = PriceQuery(term, slopes, prices, for_errors(term, len(rows))).couple(rows)[1].mass
+        if replace(rule, n=1 / (rows.weights @ rows.weights)).imbalance(mass) > _UNEVEN:
+            prices = BlockQuery(term, slopes, prices, 4 * _PILOT_ROWS)(rows.thinned(min(m, _PILOT_ROWS), seed)).prices
+    metric = np.eye(m) * (min(m ** (2 / term.dim), _MOST_NEIGHBOURS) / m)  # roughly the curvature of Gaussian noise
+    return SmoothedSolution(TermSolution(slopes, prices), Smoothing(np.inf), np.inf, metric, metric)
 
 
 def _with_covariates(start: SmoothedSolution, p: int) -> SmoothedSolution:
     """Give a start that has only prices the pilot's slopes on `p` covariates."""
     k, known = start.solution.slopes.shape
-    if known == p:
-        return start
-    hessian, metric = (block_diag(np.eye(k * p), matrix) for matrix in (start.hessian, start.metric))
-    solution = TermSolution(np.zeros((k, p)), start.solution.prices)
-    return start._replace(solution=solution, hessian=hessian, metric=metric)
+    return start if known == p else start.stepped().with_slopes(np.zeros((k, p)))
 
 
 def _roughly(n: int, p: int, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
@@ -184,5 +183,5 @@ def _narrowly(problem: Problem, rule: StoppingRule, wide: SmoothedSolution) -> S
 
 
 def _last_smoothing(problem: Problem, rule: StoppingRule, near: SmoothedSolution) -> Smoothing:
-    curvature = near.schur_complement()[1]
+    curvature = near.schur_complement[1]
     return for_estimate(rule.term, rule.n, np.trace(curvature) / max(len(curvature), 1), problem.options["tol"])

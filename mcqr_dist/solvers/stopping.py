@@ -1,8 +1,8 @@
 """When to stop, why a solver stopped, and how far its coupling is from proving the slopes optimal."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -49,18 +49,15 @@ class StoppingRule:
     max_passes: int
     callback: Callback = _ignore
 
-    @cached_property
-    def _whitener(self) -> Floats:
-        points = self.term.points
-        return np.linalg.inv(np.linalg.cholesky(points.T @ points / len(points)))
-
     def moment(self, moment: Floats, variance: float = 1.0) -> float:
         """The Frobenius norm of UᵀπZ (k, p) in standard errors, which bounds that of any one coefficient."""
-        return float(np.sqrt(self.n / max(variance, 1e-14)) * np.linalg.norm(self._whitener @ moment))
+        white = self.term.whitener.dot(moment)
+        return math.sqrt(self.n / max(variance, 1e-14) * np.vdot(white, white))
 
     def marginal(self, mass: Floats) -> float:
         return float(np.abs(mass - 1 / len(mass)).max())
 
     def imbalance(self, mass: Floats) -> float:
         """The root-mean-square error in the points' masses, in standard errors of such a mass."""
-        return float(np.sqrt(self.n) * np.linalg.norm(mass - 1 / len(mass)))
+        errors = mass - 1 / len(mass)
+        return math.sqrt(self.n * errors.dot(errors))

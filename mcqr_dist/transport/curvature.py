@@ -6,20 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
-from mcqr_dist.kernels import kernel
+from mcqr_dist.kernels import kernel, line_of
 from mcqr_dist.products import gram, gram_precision
 from mcqr_dist.randomness import mix
 from mcqr_dist.transport.shared import Coupling
 
-_TILE = 256
+_RUN = 512
 _FEW_COVARIATES = 20  # up to here, a plain loop is faster than BLAS
 
 
 class Curvature(NamedTuple):
-    prices: Floats  # (m, m)
-    cross: Floats  # (k·p, m)
-    slopes: Floats  # (k·p, k·p)
-    squares: float  # of the rows' parts of `slopes`, z aside: the fewer rows it rests on, the larger
+    hessian: Floats  # in the k·p slopes and then the m prices
+    squares: float  # of the rows' parts of the slopes' block, z aside: the fewer rows it rests on, the larger
+    links: float  # the shares beyond each row's first; it takes m - 1 to tie the prices together
 
 
 def curvature(coupling: Coupling, bands: Floats, weights: Floats, z: Floats, points: Floats) -> Curvature:
@@ -27,11 +26,9 @@ def curvature(coupling: Coupling, bands: Floats, weights: Floats, z: Floats, poi
 
     A row's part depends on which points share it and not on their shares, so rows are first added up by that set.
     """
-    (m, k), p = points.shape, len(z)
-    prices, cross, slopes = np.zeros((m, m)), np.zeros((m, k, p)), np.zeros((k, p, k, p))
-    chosen, spread, squares = _curvature(*coupling[:2], bands, weights, z, points, _labels(m), prices, cross)
-    (_slopes_by_loop if p <= _FEW_COVARIATES else _slopes_by_blas)(z, chosen, spread, slopes)
-    return Curvature(prices, cross.reshape(m, k * p).T, slopes.reshape(k * p, k * p), squares)
+    hessian, rows, spread, squares = _curvature(*coupling[:2], bands, weights, z, points, _labels(len(points)))
+    (_slopes_by_loop if len(z) <= _FEW_COVARIATES else _slopes_by_blas)(rows, spread, hessian)
+    return Curvature(hessian, squares, len(coupling.shares) - len(bands))
 
 
 def evened_bands(coupling: Coupling, bands: Floats, residuals: Floats, points: Floats, prices: Floats) -> Floats:
@@ -81,61 +78,52 @@ def _labels(m: int) -> Integers:
     return mix(np.arange(m))
 
 
-def _slopes_by_blas(z: Floats, chosen: Integers, spread: Floats, slopes: Floats) -> None:
-    """Block (a, b) of `slopes` is the sum of spread[a, b]·z·zᵀ over the chosen rows."""
-    k = len(spread)
-    rows = z.take(chosen, axis=1).astype(gram_precision(len(z), len(chosen) // k), copy=False)
+def _slopes_by_blas(rows: Floats, spread: Floats, hessian: Floats) -> None:
+    """Block (a, b) of the slopes' part is the sum of spread[a, b]·z·zᵀ over the rows' covariates z."""
+    k, p = len(spread), len(rows)
+    rows = rows.astype(gram_precision(p, rows.shape[1] // k), copy=False)
+    own = [slice(a * p, a * p + p) for a in range(k)]
 
     def block(weights: Floats) -> Floats:
         return gram(rows * np.sqrt(np.maximum(weights, 0), dtype=rows.dtype))
 
     # A symmetric product takes half the time of a general one, and each block is made of those.
-    for a in range(k):
-        slopes[a, :, a] = block(spread[a, a])
-        for b in range(a):
+    for a, one in enumerate(own):
+        hessian[one, one] = block(spread[a, a])
+        for b, two in enumerate(own[:a]):
             both = block(spread[a, a] + spread[b, b] + 2 * spread[a, b])
-            slopes[a, :, b] = slopes[b, :, a] = (both - slopes[a, :, a] - slopes[b, :, b]) / 2
+            hessian[one, two] = hessian[two, one] = (both - hessian[one, one] - hessian[two, two]) / 2
 
 
 @kernel
-def _slopes_by_loop(z: Floats, chosen: Integers, spread: Floats, slopes: Floats) -> None:
-    k, p = len(spread), len(z)
-    rows, scaled = np.empty((p, _TILE)), np.empty(_TILE)
-    for base in range(0, len(chosen), _TILE):
-        count = min(_TILE, len(chosen) - base)
-        for c in range(p):
-            for i in range(count):
-                rows[c, i] = z[c, chosen[base + i]]
+def _slopes_by_loop(rows: Floats, spread: Floats, hessian: Floats) -> None:
+    k, p, scaled = len(spread), len(rows), np.empty(_RUN)
+    for start in range(0, rows.shape[1], _RUN):
         for a in range(k):
             for b in range(a + 1):
-                weights = spread[a, b, base:]
+                weights = line_of(spread[a], b, start, _RUN)
                 for c in range(p):
-                    for i in range(count):
-                        scaled[i] = weights[i] * rows[c, i]
+                    line = line_of(rows, c, start, _RUN)
+                    for i in range(len(line)):
+                        scaled[i] = weights[i] * line[i]
                     for e in range(c + 1):
-                        total = slopes[a, c, b, e]
-                        for i in range(count):
-                            total += scaled[i] * rows[e, i]
-                        slopes[a, c, b, e] = slopes[a, e, b, c] = slopes[b, c, a, e] = slopes[b, e, a, c] = total
+                        line, total = line_of(rows, e, start, _RUN), hessian[a * p + c, b * p + e]
+                        for i in range(len(line)):
+                            total += scaled[i] * line[i]
+                        hessian[a * p + c, b * p + e] = hessian[a * p + e, b * p + c] = total
+                        hessian[b * p + c, a * p + e] = hessian[b * p + e, a * p + c] = total
 
 
 @kernel
 def _curvature(
-    starts: Integers,
-    targets: Integers,
-    bands: Floats,
-    weights: Floats,
-    z: Floats,
-    points: Floats,
-    labels: Integers,
-    prices: Floats,
-    cross: Floats,
-) -> tuple[Integers, Floats, float]:
-    """Fill `prices` and `cross`.
+    starts: Integers, targets: Integers, bands: Floats, weights: Floats, z: Floats, points: Floats, labels: Integers
+) -> tuple[Floats, Floats, Floats, float]:
+    """The Hessian without the slopes' block.
 
-    Returns the shared rows, the weighted scatter (k, k, rows) of each one's points, and the scatters' sum of squares.
+    Also the shared rows' covariates, the weighted scatter (k, k, rows) of each one's points, and the scatters' sum of
+    squares.
     """
-    (p, n), k = z.shape, points.shape[1]
+    (p, n), (m, k) = z.shape, points.shape
     chosen, shared = np.empty(n + 1, np.uint32), 0
     for i in range(n):  # listed without a branch, which would be as hard to predict as a coin
         chosen[shared] = i
@@ -149,8 +137,9 @@ def _curvature(
     sets, example, stiffness = np.empty(shared, np.uint32), np.empty(shared + 1, np.uint32), np.empty(shared)
     count = 0
     for place in range(shared):
-        i, key = chosen[place], np.uint64(0)
-        for at in range(starts[i], starts[i + 1]):
+        i = chosen[place]
+        key = labels[targets[starts[i]]] + labels[targets[starts[i] + np.uint32(1)]]
+        for at in range(starts[i] + np.uint64(2), np.uint64(starts[i + 1])):
             key += labels[targets[at]]
         slot = np.int64(key) & mask
         while table[slot] and keys[table[slot]] != key:
@@ -160,18 +149,20 @@ def _curvature(
             table[slot], keys[count], example[count] = count, key, i
         sets[place], stiffness[place] = table[slot], weights[i] / bands[i]
 
-    totals, scatters = np.zeros((p + 1, count + 1)), np.zeros((k, k, count + 1))
+    rows, totals, scatters = np.empty((p, shared)), np.zeros((count + 1, p + 1)), np.zeros((k, k, count + 1))
+    for c in range(p):
+        for place in range(shared):
+            rows[c, place] = z[c, chosen[place]]
     for place in range(shared):
-        totals[p, sets[place]] += stiffness[place]
+        totals[sets[place], p] += stiffness[place]
         for c in range(p):
-            totals[c, sets[place]] += stiffness[place] * z[c, chosen[place]]
+            totals[sets[place], c] += stiffness[place] * rows[c, place]
 
-    mean, moment = np.empty(k), np.empty(p)
+    size = np.uint64(k * p)
+    hessian, mean = np.zeros((k * p + m, k * p + m)), np.empty(k)
     for number in range(1, count + 1):
-        start, stop, weight = starts[example[number]], starts[example[number] + 1], totals[p, number]
+        start, stop, weight = starts[example[number]], starts[example[number] + 1], totals[number, p]
         part = weight / (stop - start)
-        for c in range(p):
-            moment[c] = totals[c, number]
         for a in range(k):
             total = 0.0
             for at in range(start, stop):
@@ -179,15 +170,18 @@ def _curvature(
             mean[a] = total / (stop - start)
         for at in range(start, stop):
             j = targets[at]
-            prices[j, j] += weight
+            hessian[size + j, size + j] += weight
             for other in range(start, stop):
-                prices[j, targets[other]] -= part
+                hessian[size + j, size + targets[other]] -= part
             for a in range(k):
-                offset = points[j, a] - mean[a]
+                offset, first = points[j, a] - mean[a], np.uint64(a * p)
                 for c in range(p):
-                    cross[j, a, c] += offset * moment[c]
+                    hessian[size + j, first + np.uint64(c)] += offset * totals[number, c]
                 for b in range(a + 1):
                     scatters[a, b, number] += offset * (points[j, b] - mean[b])
+    for slope in range(k * p):
+        for j in range(k * p, k * p + m):
+            hessian[slope, j] = hessian[j, slope]
 
     spread, squares = np.empty((k, k, shared)), 0.0
     for a in range(k):
@@ -195,4 +189,4 @@ def _curvature(
             for place in range(shared):
                 spread[a, b, place] = part = stiffness[place] * scatters[a, b, sets[place]]
                 squares += (1 + (a != b)) * part * part
-    return chosen[:shared], spread, squares
+    return hessian, rows, spread, squares

@@ -49,21 +49,14 @@ class RoundMatching(NamedTuple):
     across: Floats  # (n,): the map's derivative beside the residual's direction
     along: Floats  # (n,): and in it
 
-    @property
-    def bands(self) -> Floats:
-        """Those under which sharing among all the corners would give the same images."""
-        return (len(self.signs) + 1) / self.across
-
     def curvature(self, weights: Floats, z: Floats) -> Curvature:
         (k, _), p = self.signs.shape, len(z)
         hessian = norm_hessian(self.signs, z, weights * self.across, weights * self.along).reshape(k, 1 + p, k, 1 + p)
         centre = simplex(k) / (k + 1)
-        return Curvature(
-            centre @ hessian[:, 0, :, 0] @ centre.T,
-            hessian[:, 1:, :, 0].reshape(k * p, k) @ centre.T,
-            hessian[:, 1:, :, 1:].reshape(k * p, k * p),
-            float(weights**2 @ ((k - 1) * self.across**2 + self.along**2)),
-        )
+        cross = hessian[:, 1:, :, 0].reshape(k * p, k) @ centre.T
+        slopes, prices = hessian[:, 1:, :, 1:].reshape(k * p, k * p), centre @ hessian[:, 0, :, 0] @ centre.T
+        squares = float(weights**2 @ ((k - 1) * self.across**2 + self.along**2))
+        return Curvature(np.block([[slopes, cross], [cross.T, prices]]), squares, k * len(weights))
 
 
 def match_round(residuals: Floats, weights: Floats, profile: Floats, prices: Floats) -> RoundMatching:
