@@ -19,18 +19,18 @@ CommandBody = Callable[..., None]
 Keywords = TypeVar("Keywords", bound=Mapping[str, object])
 
 
-def options_of(kind: type, *only: str) -> Callable[[CommandBody], CommandBody]:
-    """A click option for each documented key of a TypedDict of options, or for those named."""
+def options_of(kind: type) -> Callable[[CommandBody], CommandBody]:
+    """A click option for each documented key of a TypedDict of options."""
 
     def decorate(command: CommandBody) -> CommandBody:
         for name, option in reversed(declared(kind).items()):
-            if not option.help or (only and name not in only):
+            if not option.help:
                 continue
             flag, is_flag = name.replace("_", "-"), isinstance(option.default, bool)
-            number = next((kind for kind in (bool, int, float) if option.types == (kind,)), str)
+            scalar = next((one for one in (bool, int, float) if option.types == (one,)), str)
             command = click.option(
                 f"--{flag}/--no-{flag}" if option.default is True else f"--{flag}",
-                type=click.Choice(option.choices) if option.choices else number,
+                type=click.Choice(option.choices) if option.choices else scalar,
                 default=option.default,
                 show_default=bool(option.default),
                 is_flag=is_flag,

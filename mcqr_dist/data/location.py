@@ -30,8 +30,8 @@ class Location:
     """It is reopened in each task: a pickled array that a worker cannot see reads as zeros."""
 
     store: str | Store
-    path: str = ""
-    allow_missing: bool = False
+    path: str
+    allow_missing: bool
 
     @classmethod
     def of(cls, data: "str | os.PathLike[str] | zarr.Group | zarr.Array", allow_missing: bool) -> "Location":

@@ -39,7 +39,7 @@ def encode_table(
     options: DataOptions,
     cleanup: ExitStack,
     listener: Listener,
-    policy: Policy = REGRESSION,
+    policy: Policy,
 ) -> "Encoded":
     from mcqr_dist.data.formulas.applying import Encoded
     from mcqr_dist.data.formulas.syntax import parse_formula

@@ -122,9 +122,9 @@ class Expression:
     match_case: bool = False
 
     @property
-    def width(self) -> int | None:
-        """How many columns it makes, if it is a basis."""
-        return self.root.width or None
+    def width(self) -> int:
+        """How many columns it makes if it is a basis, and otherwise 0."""
+        return self.root.width
 
 
 def column(name: str, how: str) -> Node:

@@ -9,7 +9,7 @@ from mcqr_dist.data import storage
 from mcqr_dist.data.kinds import Given
 from mcqr_dist.data.rows import require_aligned
 from mcqr_dist.data.tables import text, typed
-from mcqr_dist.data.tables.table import BATCH_ROWS, Run, Table, refuse_unusable
+from mcqr_dist.data.tables.table import BATCH_ROWS, Run, Table
 from mcqr_dist.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,7 +21,11 @@ _FORMATS = {
     "stata": (".dta",),
     "foreign": (".json", ".npy", ".npz", ".nc", ".h5", ".feather", ".rds", ".sav", ".pkl"),
 }
-_OPTIONS = {"text": ("separator", "decimal", "encoding", "columns"), "workbook": ("columns", "sheet")}
+_APPLIES_TO = {  # for each option, the formats that take it and their name in an error
+    **dict.fromkeys(("separator", "decimal", "encoding"), (("text",), "text files")),
+    "columns": (("text", "workbook"), "text files and workbooks"),
+    "sheet": (("workbook",), "workbooks"),
+}
 
 
 def open_table(given: Given, wanted: Sequence[str]) -> Table:
@@ -31,7 +35,9 @@ def open_table(given: Given, wanted: Sequence[str]) -> Table:
         return data
     form = _format_at(data) if isinstance(data, str) else given.kind
     name = f"a {type(data).__name__}" if form in ("frame", "dataset", "pair") else str(data)
-    refuse_unusable(reading, name, ("missing", *_OPTIONS.get(form, ())))
+    for option, (forms, what) in _APPLIES_TO.items():
+        if form not in forms and reading.get(option) not in (None, []):
+            raise InputError(f"--{option} is for {what}, so it does not apply to {name}. Leave it out.")
     match form:
         case "text":
             table = text.open_text(data, wanted, reading)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from unicodedata import normalize
 
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import ReadOptions
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -19,15 +18,6 @@ GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")  # in a text file, in an
 GROUPED_OR_DECIMAL = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 
 Run = dict[str, "pa.Array"]  # the same rows of several columns
-
-_APPLIES_TO = {
-    "separator": "text files",
-    "decimal": "text files",
-    "encoding": "text files",
-    "columns": "text files and workbooks",
-    "sheet": "workbooks",
-    "missing": "tables under a formula",
-}
 
 
 class Notation(NamedTuple):
@@ -70,12 +60,6 @@ class Table:
             hint = f"Did you mean {quoted(folded[near[0]])}?" if near else f"Its columns are {shown}."
             raise InputError(f"{self.name} has no column {wanted!r}. {hint}{self.advice}")
         return matches[0]
-
-
-def refuse_unusable(reading: ReadOptions, name: str, usable: Sequence[str] = ()) -> None:
-    for option, value in reading.items():
-        if option in _APPLIES_TO and option not in usable and value not in (None, [], ()):
-            raise InputError(f"--{option} is for {_APPLIES_TO[option]}, so it does not apply to {name}. Leave it out.")
 
 
 def fold(name: str) -> str:
