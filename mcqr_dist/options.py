@@ -180,7 +180,7 @@ def where_options(given: Mapping[str, object]) -> WhereOptions:
         raise InputError(f"{' and '.join(places)} each say where to run. Give one of them.")
     if where["workers"] is not None:
         require_count("workers", where["workers"], 1, MAX_WORKERS)
-    require_between("wait", where["wait"], 0, 1e7)
+    require_wait(where["wait"])
     return where
 
 
@@ -190,7 +190,7 @@ def fit_options(given: Mapping[str, object]) -> FitOptions:
     options = completed(FitOptions, {**given, **read_options(given), **where_options(given)})
     require_between("tol", options["tol"], 1e-8, 10)
     require_level(options["level"])
-    require_count("seed", options["seed"], 0, 2**63 - 1)
+    require_seed(options["seed"])
     require_count("max_passes", options["max_passes"], 1)
     require_count("block_size", options["block_size"], *BLOCK_SIZES)
     require_between("penalty", options["penalty"], 0.01, 1000)
@@ -247,6 +247,14 @@ def require_count(name: str, value: object, low: int, high: float = math.inf) ->
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         span = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
         raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
+
+
+def require_seed(seed: object) -> None:
+    require_count("seed", seed, 0, 2**63 - 1)
+
+
+def require_wait(seconds: object) -> None:
+    require_between("wait", seconds, 0, 1e7)
 
 
 def require_shape(covariates: int, responses: int, wide: bool = False) -> None:

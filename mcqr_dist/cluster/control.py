@@ -20,7 +20,7 @@ from mcqr_dist.cluster.records import HOME_VARIABLE, KEYS, LOGS, RECORD, Cluster
 from mcqr_dist.cluster.settings import new_keys
 from mcqr_dist.errors import ClusterError, InputError, MCQRError
 from mcqr_dist.files import staged
-from mcqr_dist.options import WAIT_SECONDS, require_between, require_count
+from mcqr_dist.options import WAIT_SECONDS, require_count, require_wait
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120
@@ -55,7 +55,7 @@ def up(name: str, *, wait: float = WAIT_SECONDS, **options: Unpack[ClusterOption
         If the scheduler or the workers do not start. The message quotes their logs.
     """
     folder, plan = records.folder_of(name), Plan.of(options)
-    require_between("wait", wait, 0, 1e7)
+    require_wait(wait)
     for program in _PROGRAMS.get(plan.kind, []):
         if shutil.which(program) is None:
             raise InputError(f"A cluster of kind {plan.kind} needs {program}, which is not on this machine's PATH.")
@@ -109,7 +109,7 @@ def scale(name: str, workers: int, *, wait: float = WAIT_SECONDS) -> ClusterStat
     """Change the number of workers, rounded up to whole jobs, and wait for them as `up` does."""
     record = records.load(name)
     require_workers(record.plan.kind, workers)
-    require_between("wait", wait, 0, 1e7)
+    require_wait(wait)
     ask(record, "mcqr_scale", workers=int(workers))
     return _await_workers(record, wait)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mcqr_dist.data import storage
+from mcqr_dist.data.rows import is_sparse
 from mcqr_dist.data.tables.table import Table
 from mcqr_dist.errors import InputError
 from mcqr_dist.options import ReadOptions, read_options
@@ -27,7 +28,7 @@ def identify(data: Any, options: Mapping[str, object]) -> Given:
     reading = read_options(options)
     if isinstance(data, tuple | list) and len(data) == 2:
         return Given("pair", data, reading)
-    if hasattr(type(data), "data_vars"):
+    if _is_dataset(data):
         return Given("dataset", data, reading)
     if is_frame(data) or isinstance(data, Table):
         return Given("frame", data, reading)
@@ -35,7 +36,7 @@ def identify(data: Any, options: Mapping[str, object]) -> Given:
         data = storage.absolute(data)
         if not _holds_a_group(data):
             return Given("table", data, reading)
-    elif not hasattr(data, "array_keys"):
+    elif not _is_zarr_group(data):
         advice = " Call its collect() first." if hasattr(data, "collect") else ""
         raise InputError(
             "Expected a path, a zarr group, a DataFrame, an Arrow table, a Dataset or a pair (X, Y), "
@@ -58,9 +59,22 @@ def is_array(data: object) -> bool:
     """Whether this is X alone, and not something that holds it."""
     if isinstance(data, list):  # rows, unless it is a pair
         return np.ndim(data[:1]) < 3
-    if hasattr(type(data), "tocsr"):
+    if is_sparse(data):
         return True
-    return hasattr(type(data), "__array__") and not (is_frame(data) or hasattr(type(data), "data_vars"))
+    return hasattr(type(data), "__array__") and not (is_frame(data) or _is_dataset(data))
+
+
+def is_collection(data: object) -> bool:
+    """Whether this is a path, a zarr group or a Dataset, which hold their arrays or columns by name."""
+    return isinstance(data, str | os.PathLike) or _is_zarr_group(data) or _is_dataset(data)
+
+
+def _is_zarr_group(data: object) -> bool:
+    return hasattr(data, "array_keys")
+
+
+def _is_dataset(data: object) -> bool:
+    return hasattr(type(data), "data_vars")
 
 
 def _holds_a_group(url: str) -> bool:

@@ -83,18 +83,16 @@ class Matrices:
         self.n_rows = require_aligned({name: values.shape for name, values in self.arrays.items()}, holder.name)
         self.widths = {name: (*self.arrays[name].shape, 1)[1] for name in self.labels}
         self.stored = {name: values for name, values in self.arrays.items() if pairs.is_stored(values)}
+        self.held = {name: v for name, v in self.arrays.items() if isinstance(v, np.ndarray) or is_sparse(v)}
 
     def pieces(self, load: Callable[[NamedArrays], object], width: int) -> list[Piece]:
         """Pieces that call `load` on runs of the arrays. `rows` is added to each, unless it is one of them."""
         x: Foreign = self.arrays["X"]
         ranges = row_ranges(self.n_rows, width, x.chunks[0] if "X" in self.stored else 1)
         lazy = {name: _blocks(v, ranges) for name, v in self.arrays.items() if dask.is_dask_collection(v)}
-        held = {
-            name: values for name, values in self.arrays.items() if isinstance(values, np.ndarray) or is_sparse(values)
-        }
         pieces = []
         for number, (start, stop) in enumerate(ranges):
-            run = {name: values[start:stop] for name, values in held.items()}
+            run = {name: values[start:stop] for name, values in self.held.items()}
             read = partial(_read, load, start, stop, run, self.stored, list(lazy))
             pieces.append(Piece(read, tuple(blocks[number] for blocks in lazy.values())))
         return pieces
@@ -141,7 +139,7 @@ def matrix_source(holder: Holder, formula: str | None, options: FitOptions, poli
     covariates, responses = column_names(opened.labels["X"], p, "X"), pairs.response_names(opened.labels["Y"], d)
     if policy.labels and responses != opened.labels["Y"]:
         responses = ["Y" if holder.given.kind == "zarr" else "y"]
-    in_memory = all(isinstance(values, np.ndarray) or is_sparse(values) for values in opened.arrays.values())
+    in_memory = opened.held.keys() == opened.arrays.keys()
     can_change = not in_memory or any(isinstance(values, np.memmap) for values in opened.arrays.values())
     layout = _Layout(covariates + responses, groups, bool(holder.converted), policy, can_change)
     probe = partial(_probe, opened.stored) if opened.stored else None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import dask
 import numpy as np
 
-from mcqr_dist.data.rows import column_names, label_of, require_numbers
+from mcqr_dist.data.rows import column_names, is_sparse, label_of, require_numbers
 from mcqr_dist.errors import InputError
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def as_array(name: str, values: Foreign, content: Content) -> Array:
     """An adopted array's values. A mask stays on, and identifiers keep every digit."""
     if isinstance(values, str):
         raise InputError(f"With arrays, {name} must be an array with a value for each row, not {values!r}.")
-    if hasattr(type(values), "tocsr"):
+    if is_sparse(values):
         return _compressed(name, values)
     if hasattr(type(values), "dims"):  # an xarray DataArray
         values = values.data
@@ -103,7 +103,7 @@ def _compressed(name: str, values: Foreign) -> Array:
 
 def stored_width(x: Foreign) -> int:
     """How many numbers a row of X takes in memory."""
-    return 2 * x.nnz // max(x.shape[0], 1) if hasattr(type(x), "tocsr") else (*x.shape, 1)[1]
+    return 2 * x.nnz // max(x.shape[0], 1) if is_sparse(x) else (*x.shape, 1)[1]
 
 
 def _in_memory(name: str, values: Foreign, content: Content) -> np.ndarray:

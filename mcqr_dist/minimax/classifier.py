@@ -1,6 +1,5 @@
 """`MinimaxRiskClassifier`."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -20,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data import pairs, scikit
 from mcqr_dist.data.blocks import Block, ModelColumns, open_blocks
-from mcqr_dist.data.kinds import is_frame
+from mcqr_dist.data.kinds import is_collection, is_frame
 from mcqr_dist.data.open import open_data
 from mcqr_dist.data.rows import CLASSIFICATION, Source, label_of, require_labels, require_moderate
 from mcqr_dist.data.streams import NamedArrays, ahead
@@ -38,8 +37,8 @@ from mcqr_dist.options import (
     WhereOptions,
     fit_options,
     read_options,
-    require_count,
     require_known,
+    require_seed,
     where_options,
 )
 from mcqr_dist.progress import Listener, Progress, silent
@@ -135,7 +134,7 @@ class MinimaxRiskClassifier(scikit.PairedScore, ClassifierMixin, BaseEstimator):
         require_known(TrainingOptions, options, "The model's options go to the constructor, and fit's")
         model_options = classifier_options(self.get_params())
         settings = fit_options({"allow_missing_chunks": model_options["allow_missing_chunks"], **options})
-        if y is not None and (formula is not None or _is_collection(X) or isinstance(y, str)):
+        if y is not None and (formula is not None or is_collection(X) or isinstance(y, str)):
             raise InputError('Give arrays X and y, or give the data alone and name its label with formula="kind ~ .".')
         if hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
@@ -143,7 +142,7 @@ class MinimaxRiskClassifier(scikit.PairedScore, ClassifierMixin, BaseEstimator):
             open_ = partial(
                 open_data, formula=formula, options=settings, cleanup=cleanup, listener=progress, policy=CLASSIFICATION
             )
-            if y is None and (formula is not None or _is_collection(X) or is_frame(X) or isinstance(X, tuple)):
+            if y is None and (formula is not None or is_collection(X) or is_frame(X) or isinstance(X, tuple)):
                 source = open_(X)
             elif y is not None and (_is_lazy(X) or _is_lazy(y)):
                 source = open_((X, y))
@@ -190,7 +189,7 @@ class MinimaxRiskClassifier(scikit.PairedScore, ClassifierMixin, BaseEstimator):
     ) -> Iterator[NamedArrays]:
         """Runs of the columns `row`, `prediction` and `probability_CLASS`. With a seed, predictions are drawn."""
         if seed is not None:
-            require_count("seed", seed, 0, 2**63 - 1)
+            require_seed(seed)
         for index, x in self._runs(X, reading):
             rule = self.model_.probabilities(x)
             chosen = rule.argmax(axis=1) if seed is None else draw(rule, index, seed)
@@ -299,7 +298,7 @@ class MinimaxRiskClassifier(scikit.PairedScore, ClassifierMixin, BaseEstimator):
         covariates, encoding = self.model_.covariates, self.model_.encoding
         if isinstance(X, tuple) and len(X) == 2 and np.ndim(X[0]) == 2:
             X = X[0]
-        if not (_is_collection(X) or _is_lazy(X) or (is_frame(X) and encoding)):
+        if not (is_collection(X) or _is_lazy(X) or (is_frame(X) and encoding)):
             X = scikit.new_covariates(self, X, covariates, allow_nan=True)
 
         def read(load: Callable[[], Block]) -> tuple[Integers, Floats]:
@@ -309,11 +308,6 @@ class MinimaxRiskClassifier(scikit.PairedScore, ClassifierMixin, BaseEstimator):
 
         reading = read_options({"allow_missing_chunks": self.allow_missing_chunks, **reading})
         return ahead(read, open_blocks(X, ModelColumns(covariates, [], encoding), False, reading))
-
-
-def _is_collection(data: object) -> bool:
-    """Whether this is a path, a zarr group or a Dataset, which hold their arrays or columns by name."""
-    return isinstance(data, str | os.PathLike) or hasattr(data, "array_keys") or hasattr(type(data), "data_vars")
 
 
 def _is_lazy(values: object) -> bool:

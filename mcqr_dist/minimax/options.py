@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Literal, TypedDict
 
 from mcqr_dist.errors import InputError
-from mcqr_dist.options import Option, completed, declared, require_between, require_count
+from mcqr_dist.options import Option, completed, declared, require_between, require_count, require_seed
 
 MAX_FEATURES = 2048  # over all classes; the linear program has a row for each
 
@@ -29,7 +29,7 @@ def classifier_options(given: Mapping[str, object]) -> ClassifierOptions:
     options = completed(ClassifierOptions, given)
     require_count("max_features", options["max_features"], 4, MAX_FEATURES)
     require_between("width", options["width"], 0, 1e6)
-    require_count("seed", options["seed"], 0, 2**63 - 1)
+    require_seed(options["seed"])
     require_count("max_passes", options["max_passes"], 1)
     if options["confidence"] is not None:
         require_between("confidence", options["confidence"], 1e-6, 0.999999)
