@@ -52,25 +52,10 @@ def outlier_cells(outliers: Sequence["Outlier"]) -> list[list[str]]:
     def shown(value: object) -> str:
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
-    rows = [
-        [
-            "row",
-            "at fault",
-            "set aside",
-            "residual",
-            "rank",
-            "distance",
-            *list(outliers[0]["values"] if outliers else [])[:12],
-        ]
-    ]
+    columns = list(outliers[0]["values"])[:12] if outliers else []
+    rows = [["row", "at fault", "set aside", "residual", "rank", "distance", *columns]]
     for item in outliers:
+        words = (item["row"], item["covariate"] or item["response"], "yes" if item["set_aside"] else "no")
         figures = (item["residuals"][item["response"]], round(item["rank"], 4), item["distance"])
-        rows.append(
-            [
-                str(item["row"]),
-                item["covariate"] or item["response"],
-                "yes" if item["set_aside"] else "no",
-                *map(shown, (*figures, *list(item["values"].values())[:12])),
-            ]
-        )
+        rows.append([*map(shown, (*words, *figures, *list(item["values"].values())[:12]))])
     return rows

@@ -145,11 +145,5 @@ def _job_row(job: JobStatus) -> tuple[str, ...]:
 def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:
     memory = f"{worker['memory'] / 1e9:.2f} of {worker['memory_limit'] / 1e9:.1f} GB"
     cpu = f"{worker['cpu_percent']:.0f}%"
-    return (
-        worker["address"],
-        worker["state"],
-        str(worker["pid"]),
-        cpu,
-        memory,
-        *map(str, (worker["tasks"], worker["results"])),
-    )
+    cells = worker["address"], worker["state"], worker["pid"], cpu, memory, worker["tasks"], worker["results"]
+    return tuple(map(str, cells))

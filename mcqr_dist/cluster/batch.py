@@ -74,9 +74,8 @@ class BatchJobs:
         if self.plan.kind == "pbs":
             select = ["qselect", "-u", user, "-N", name, "-s"]
             queued = output_of([*select, "QHW"]).split()
-            return dict.fromkeys(queued, True) | dict.fromkeys(
-                output_of([*select, "RST" + "E" * ending]).split(), False
-            )
+            started = output_of([*select, "RST" + "E" * ending]).split()
+            return dict.fromkeys(queued, True) | dict.fromkeys(started, False)
         states = "--states=PENDING,CONFIGURING,RUNNING,SUSPENDED" + ",COMPLETING" * ending
         ours = ["--all", f"--user={user}", f"--name={name}"]  # --all includes hidden partitions
         lines = output_of(["squeue", "--noheader", *ours, states, "--format=%i %T"])

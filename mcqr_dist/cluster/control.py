@@ -79,9 +79,8 @@ def job_script(name: str, **options: Unpack[ClusterOptions]) -> str:
     plan = Plan.of(options)
     if plan.kind not in BATCH_KINDS:
         raise InputError(f"Only kinds {' and '.join(BATCH_KINDS)} have a job script, and this cluster is {plan.kind}.")
-    return BatchJobs(
-        ClusterRecord(name, plan, _new_token(), "", 0, f"tls://{plan.listen or 'SCHEDULER'}:PORT")
-    ).script()
+    address = f"tls://{plan.listen or 'SCHEDULER'}:PORT"
+    return BatchJobs(ClusterRecord(name, plan, _new_token(), "", 0, address)).script()
 
 
 def status(name: str) -> ClusterStatus:

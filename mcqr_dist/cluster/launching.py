@@ -83,15 +83,8 @@ class Hosts:
 
     def _launch(self, host: str) -> psutil.Popen:
         plan = self.record.plan
-        command = [
-            plan.python,
-            "-P",
-            "-m",
-            SUPERVISOR,
-            str(self.record.address),
-            "--memory-limit",
-            plan.memory or "auto",
-        ]
+        command = [plan.python, "-P", "-m", SUPERVISOR, str(self.record.address)]
+        command += ["--memory-limit", plan.memory or "auto"]
         if plan.kind == "ssh":
             command = [*_ssh(plan), "-T", "--", host, "exec " + shlex.join(command)]
         name = re.sub(r"[^\w.@-]", "_", host)

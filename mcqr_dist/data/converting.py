@@ -38,8 +38,7 @@ def table_source(encoded: Encoded, cleanup: ExitStack) -> Source:
     p, d = len(encoded.covariates), len(encoded.responses)
     runs = recut(counted, row_ranges(n, p + d)[0][1])
     empty = Rows(np.empty((0, p)), np.empty((0, d)), np.arange(0))
-    parts = [*map(_as_rows, runs)]
-    pieces = [Piece(partial(replace, part)) for part in parts or [empty]]
+    pieces = [Piece(partial(replace, part)) for part in [*map(_as_rows, runs)] or [empty]]
     source = Source(encoded.name, pieces, encoded.covariates, encoded.responses, n, in_memory=True)
     return replace(source, origin=counted.origin(encoded), classes=encoded.classes)
 
@@ -67,10 +66,7 @@ def write_store(path: Path, encoded: Encoded, stream: Iterable[Rows]) -> tuple[i
     details: dict[str, dict[str, Any]] = {
         "X": {"columns": encoded.covariates, "compress": any(variable.levels for variable in encoded.variables)},
         "Y": {"columns": encoded.responses},
-        "rows": {"compress": True},
-        "groups": {"compress": True},
-        "crossed": {"compress": True},
-        "levels": {"compress": True},
+        **{name: {"compress": True} for name in ("rows", "groups", "crossed", "levels")},
     }
     store = GrowingGroup(path, chunk_rows(2**40, len(encoded.covariates) + len(encoded.responses)), details)
     n = store.write(counted := _Counted(stream))

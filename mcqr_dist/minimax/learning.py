@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from itertools import count
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -79,11 +80,11 @@ def learn(source: Source, runner: Runner, options: ClassifierOptions, listener: 
         return partitions.kept() if fits else partitions
 
     reduced = keep(rows.map(partial(_reduce, features, medians, labels)))
-    totals = reduced.total(_totals)
+    totals = reduced.total(itemgetter(0))
     means, widths = totals / source.n_rows, _widths(features, found, source.n_rows, options)
     intervals = Intervals(means - widths, means + widths)
 
-    support, programs = reduced.map(_support), Programs(features, intervals, options["max_passes"], report)
+    support, programs = reduced.map(itemgetter(1)), Programs(features, intervals, options["max_passes"], report)
     point, upper = programs.learn(support)
     lower = programs.bound(keep(support.map(partial(with_rule, features, point, False))), 1, "lower bound")
     argmax = keep(support.map(partial(with_rule, features, point, True)))
@@ -150,14 +151,6 @@ def _reduce(features: Features, medians: Floats, labels: np.ndarray, rows: Rows)
     """All that the programs need of a partition: the sum of Φ, and the distinct patterns."""
     patterns = features.patterns(imputed(rows.x, medians))
     return np.array([features.totals(patterns[:, rows.y[:, 0] == label]) for label in labels]), Support.of(patterns)
-
-
-def _totals(reduced: tuple[Floats, Support]) -> Floats:
-    return reduced[0]
-
-
-def _support(reduced: tuple[Floats, Support]) -> Support:
-    return reduced[1]
 
 
 def _share(value: float) -> float:

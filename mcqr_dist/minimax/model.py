@@ -154,9 +154,8 @@ def _parsed(saved: _SavedClassifier) -> dict[str, object]:
     """The fields that are not plain JSON, checked against each other."""
     classes, p = np.array(saved["classes"]), len(saved["covariates"])
     covariates = column_names(saved["covariates"], p, "the model")
-    if classes.tolist() != saved["classes"] or not 2 <= len({*saved["classes"]}) == len(saved["class_counts"]) == len(
-        classes
-    ):
+    n_distinct = len({*saved["classes"]})
+    if classes.tolist() != saved["classes"] or not 2 <= n_distinct == len(classes) == len(saved["class_counts"]):
         raise ValueError("its classes are not a list of different labels, each with a count")
     if saved["encoding"] is not None and [item["name"] for item in saved["encoding"]["covariates"]] != covariates:
         raise ValueError("its formula does not make its covariates")

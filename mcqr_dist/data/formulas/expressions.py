@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -243,7 +242,7 @@ def _dotted(tree: ast.expr) -> str | None:
     while isinstance(tree, ast.Attribute):
         parts.append(tree.attr)
         tree = tree.value
-    return reduce(lambda name, part: f"{name}.{part}", reversed(parts), tree.id) if isinstance(tree, ast.Name) else None
+    return ".".join([tree.id, *reversed(parts)]) if isinstance(tree, ast.Name) else None
 
 
 def _call(tree: ast.expr) -> tuple[str, list[ast.expr], dict[str, ast.expr]] | None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain, product
+from itertools import chain, pairwise, product
 from math import prod
 
 import numpy as np
@@ -91,7 +91,7 @@ def set_levels(variable: Variable, counts: Counter[str]) -> list[str]:
         levels = sorted(counts, key=lambda level: (fold(level), level))
     if len(levels) < 2:
         raise InputError(f"{variable.text} is constant: every usable row has {levels[0]!r}. Leave it out.")
-    for one, other in zip(levels, levels[1:], strict=False):
+    for one, other in pairwise(levels):
         if fold(one) == fold(other) and not variable.expression.match_case:
             raise two_spellings(variable, one, other)
     if variable.order.keys() >= counts.keys():

@@ -72,9 +72,9 @@ def column_kinds(table: Table, columns: list[str]) -> dict[str, str]:
     spelling, kinds = {column: table.find(column) for column in columns}, dict[str, str]()
     for arrays in table.read(list(dict.fromkeys(spelling.values()))) if columns else ():
         for column, own in spelling.items():
-            if column not in kinds and (
-                kind := Cells(own, arrays[own].drop_null()[:5000], 0, table.notation, {}).kind()
-            ):
+            if column in kinds:
+                continue
+            if kind := Cells(own, arrays[own].drop_null()[:5000], 0, table.notation, {}).kind():
                 kinds[column] = kind
         if len(kinds) == len(spelling):
             break

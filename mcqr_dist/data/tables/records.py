@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -158,4 +159,4 @@ def _holds_rows(record: bytes, separator: bytes, width: int) -> bool:
         for line in opened.splitlines()
         if len(row := cells(line, separator)) == width
     ]
-    return any(one & other or not one | other for one, other in zip(numbers, numbers[1:], strict=False))
+    return any(one & other or not one | other for one, other in pairwise(numbers))

@@ -1,7 +1,7 @@
 """Tables whose columns have types: Parquet, Stata, DataFrames, Arrow streams and xarray Datasets."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -53,9 +53,9 @@ def open_parquet(url: str) -> Table:
                     yield absent | _run(batch, held)
 
     with opened(files[0]) as first:
-        table = _described(url, first.schema_arrow)
+        table = _described(url, first.schema_arrow, read)
     added = [key for key in _partition_keys(inner[files[0]]) if key not in table.columns + table.indexes]
-    return replace(table, columns=table.columns + added, read=read)
+    return replace(table, columns=table.columns + added)
 
 
 def _local_files(folder: str) -> list[str]:
@@ -83,14 +83,13 @@ def open_stream(stream: object) -> Table:
     def read(names: list[str]) -> Iterator[Run]:
         return (_run(batch, names) for batch in whole.select(names).to_batches(BATCH_ROWS))
 
-    return replace(_described("the table", whole.schema), read=read)
+    return _described("the table", whole.schema, read)
 
 
-def _described(name: str, schema: pa.Schema) -> Table:
-    """A table with the schema's columns and no rows."""
+def _described(name: str, schema: pa.Schema, read: Callable[[list[str]], Iterator[Run]]) -> Table:
     stored = (schema.pandas_metadata or {}).get("index_columns", [])
     indexes = [column for column in schema.names if column in stored or _UNNAMED_INDEX.fullmatch(column)]
-    return Table(name, [column for column in schema.names if column not in indexes], lambda _: iter(()), indexes)
+    return Table(name, [column for column in schema.names if column not in indexes], read, indexes)
 
 
 def _run(batch: pa.RecordBatch, names: list[str]) -> Run:
