@@ -67,6 +67,19 @@ def test_each_method_has_its_known_variance_on_gaussian_noise(d, spatial, data_s
     assert max(map(len, found.summary().splitlines())) <= 80
 
 
+@pytest.mark.parametrize("angle", [0, 0.6])
+def test_the_spatial_medians_errors_match_its_spread_when_the_noise_is_narrow_one_way(angle):
+    axes = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    slopes, errors = [], []
+    for seed in range(100):
+        x, y = np.split(np.random.default_rng(seed).standard_normal((300, 5)), [3], axis=1)
+        found = mcqr_dist.compare((x, y * [30, 1] @ axes.T))
+        slopes.append(found.coef["spatial_quantile"])
+        errors.append(found.std_errors["spatial_quantile"])
+    ratios = np.sqrt(np.mean(np.square(errors), axis=(0, 2)) / np.mean(np.square(slopes), axis=(0, 2)))
+    assert ratios == pytest.approx([1, 1], abs=0.15)  # three times the simulation's own error
+
+
 def test_a_code_too_large_to_square_leaves_every_method_an_error():
     x, y, _ = draw(1000)
     y[:3] = 1e200

@@ -7,6 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.passes import Search, ask, in_slabs
@@ -14,6 +15,7 @@ from mcqr_dist.model.pilot import Residuals, scales_of
 from mcqr_dist.model.problem import InterceptTerm, Problem
 from mcqr_dist.model.terms import make_terms
 from mcqr_dist.options import ModelOptions, completed
+from mcqr_dist.products import gram
 from mcqr_dist.progress import Listener, Progress
 from mcqr_dist.solvers.intercept import LocationQuery, LocationSums
 from mcqr_dist.solvers.newton import Evaluation, minimise
@@ -95,7 +97,8 @@ def _residuals(centre: Floats, slopes: Floats, unit: float, rows: Residuals) -> 
 def spatial_quantile(problem: Problem, tilt: Floats, listener: Listener) -> MEstimate:
     """Minimise the mean of ‖r‖ + tilt·r in the responses' own units. With no tilt it is the spatial median."""
     (d, p), options, passes = problem.pilot.slopes.shape, problem.options, count(1)
-    scaled = problem.scaled_by(np.full(d, np.linalg.norm(problem.pilot.colour(), 2)), [])
+    axes, scales, _ = np.linalg.svd(problem.pilot.colour())
+    scaled = problem.scaled_by(np.full(d, scales[0]), [])
 
     def evaluate(softening: float, point: Floats) -> Search[Evaluation[None]]:
         sums = yield from ask(SpatialQuery(point.reshape(d, 1 + p), tilt, softening))
@@ -113,7 +116,31 @@ def spatial_quantile(problem: Problem, tilt: Floats, listener: Listener) -> MEst
         [(end, status)] = scaled.rows.run([search])
         point, metric = end.point, metric / 2 + end.hessian
     coefficients = point.reshape(d, 1 + p)
-    query = SpatialQuery(coefficients, tilt, last)
-    hessian = scaled.rows.total(replace(query, softening=_BANDWIDTH * problem.n_distinct ** (-1 / 3))).hessian
+    bandwidths = _bandwidths(scales / scales[0], 1 + p, problem.n_distinct, last)
+    sums = partial(_smoothed_hessian, coefficients, axes, bandwidths)
+    hessian = scaled.rows.total(partial(in_slabs, sums, width=coefficients.size))
     estimates = scaled.in_data_units(coefficients[:, 1:], coefficients[:, 0])
-    return MEstimate(estimates, scaled, query.score, hessian, status)
+    return MEstimate(estimates, scaled, SpatialQuery(coefficients, tilt, last).score, hessian, status)
+
+
+def _bandwidths(scales: Floats, n_terms: int, n: float, softening: float) -> Floats:
+    """Each axis's bandwidth follows the noise's scale along it, of which the largest is 1.
+
+    The fit passes through about `n_terms` rows. Under a bandwidth below their share they would pass for curvature.
+    """
+    widest = _BANDWIDTH * n ** (-1 / 3)
+    return np.minimum(np.maximum(widest * scales, max(n_terms / n, softening)), widest)
+
+
+def _smoothed_hessian(coefficients: Floats, axes: Floats, bandwidths: Floats, rows: Residuals) -> Floats:
+    """The Hessian of the mean of ‖r‖, softened by its own bandwidth along each column of `axes` (d, d).
+
+    In those axes a row adds diag(1/ρ) - v·vᵀ, where ρ_a² = ‖r‖² + bandwidth_a² and v_a = r_a/ρ_a^1.5.
+    """
+    design = np.vstack([np.ones(len(rows)), rows.z])
+    residuals, design = axes.T @ (rows.y - coefficients @ design), design * np.sqrt(rows.weights)
+    distances = np.sqrt(np.sum(residuals**2, axis=0) + bandwidths[:, None] ** 2)
+    lines = (residuals / distances**1.5)[:, None] * design
+    hessian = block_diag(*(gram(design / np.sqrt(own)) for own in distances)) - gram(lines.reshape(-1, len(rows)))
+    turn = np.kron(axes, np.eye(len(design)))
+    return turn @ hessian @ turn.T
