@@ -32,6 +32,10 @@ def assert_finds(fit, true=TRUE):
     assert len(fit.selected) <= len(true) + 1
 
 
+def slopes_of(solution):
+    return np.vstack([part.slopes for part in solution.parts])
+
+
 def penalised(x, y, terms, penalty):
     n, p = x.shape
     rows = Passes(Residuals(x.T.copy(), y.T.copy(), np.full(n, 1 / n), np.zeros(n), np.arange(n), None, np.zeros(n)))
@@ -64,8 +68,10 @@ def test_the_penalised_optimum_of_one_response_is_that_of_a_linear_program(seed)
     x, u, strengths = x - x.mean(axis=0), make_reference("gaussian", 8, 1, 0), np.r_[0, np.full(39, 0.25)]
     solution = penalised(x, y, [Term(slice(0, 1), u)], GroupPenalty(np.arange(40), strengths))
     least, slopes = lasso_lp(x, y, u, strengths)
-    assert exact_loss(x, y, solution.slopes, u) + strengths @ np.abs(solution.slopes[0]) == pytest.approx(least, 1e-5)
-    np.testing.assert_allclose(solution.slopes[0], slopes, atol=1e-3)
+    assert exact_loss(x, y, slopes_of(solution), u) + strengths @ np.abs(slopes_of(solution)[0]) == pytest.approx(
+        least, 1e-5
+    )
+    np.testing.assert_allclose(slopes_of(solution)[0], slopes, atol=1e-3)
     assert solution.nonzero.tolist() == (np.abs(slopes) > 1e-9).tolist()
 
 
@@ -92,8 +98,8 @@ def test_the_penalised_optimum_of_several_terms_and_groups_is_that_of_cutting_pl
             own = result.x[:slopes] * (np.tile(groups, 3) == group)
             sides.append(np.r_[own / max(np.linalg.norm(own), 1e-12), np.zeros(potentials), -np.eye(3)[group]])
             limits.append(0)
-    loss = sum(exact_loss(x, y[:, t.columns], solution.slopes[t.columns], t.points) for t in terms)
-    norms = [np.linalg.norm(solution.slopes[:, groups == group]) for group in range(3)]
+    loss = sum(exact_loss(x, y[:, t.columns], slopes_of(solution)[t.columns], t.points) for t in terms)
+    norms = [np.linalg.norm(slopes_of(solution)[:, groups == group]) for group in range(3)]
     assert loss + penalty.strengths @ norms == pytest.approx(result.fun, 1e-4)
     assert solution.nonzero.tolist() == [True, True, False]
 

@@ -16,7 +16,6 @@ from mcqr_dist.saved import SavedEncoding
 
 _COLLINEAR = 1e-12  # the share of a covariate's variance that the earlier ones must leave unexplained
 _PART = 1e-5  # of the largest, for a covariate to count among those that determine another
-_MOST_NAMED = 6
 
 
 class Covariates(NamedTuple):
@@ -108,6 +107,6 @@ def _refusal(causes: dict[str, list[str]]) -> RankError:
     )
 
 
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+def listed(names: list[str], most: int = 6) -> str:
+    """The first few names, and a count of the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

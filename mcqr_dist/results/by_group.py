@@ -10,6 +10,7 @@ import numpy as np
 from mcqr_dist.data.rows import label_of
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, plain, write_text
+from mcqr_dist.model.redundancy import listed
 from mcqr_dist.results import layout, tables
 from mcqr_dist.results.fit import Fit
 
@@ -158,5 +159,4 @@ def _named(group: object) -> str:
 
 
 def _listed(groups: Sequence[object]) -> str:
-    more = f" and {len(groups) - _LISTED:,} more" if len(groups) > _LISTED else ""
-    return ", ".join(map(_named, groups[:_LISTED])) + more
+    return listed([*map(_named, groups)], _LISTED)

@@ -47,8 +47,7 @@ class Checkpoint:
     """JSON lines: a header, then one line for each replicate's draw (d, 1 + p). Lines are only ever appended."""
 
     def __init__(self, folder: Path, wanted: Mapping[str, object], shape: tuple[int, ...]) -> None:
-        self.path, self.wanted = folder / "replicates.jsonl", wanted
-        self.shape = shape
+        self.path, self.wanted, self.shape = folder / "replicates.jsonl", wanted, shape
 
     def read(self) -> Draws:
         if not self.path.exists():

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 LEVELS, CHECKED_LEVEL = (0.5, 0.9, 0.99), 0.9
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2**21  # a fifth of so many rows fixes a share to half a point
-_SHOWN_ROWS, _ASIDE_ROWS, _NOTABLE_ROWS = 3000, 50, 20
+SHOWN_ROWS, _ASIDE_ROWS, _NOTABLE_ROWS = 3000, 50, 20
 
 
 def _largest(values: Floats, count: int) -> Integers:
@@ -129,7 +129,7 @@ def survey(fit: Record, application: Application, top: int) -> Survey:
     mean, whitener = np.array(fit.design["mean"], float), np.array(fit.design["whitener"], float).reshape(p, p)
     radii = [*map(region.radius, LEVELS), np.inf]
     ends = np.full((2, len(fit.responses)), np.nan) if region.ends is None else region.interval(CHECKED_LEVEL)
-    count = max(_SHOWN_ROWS, min(_SAMPLE_ROWS, _SAMPLE_CELLS // (p + 5 * len(fit.responses))))
+    count = max(SHOWN_ROWS, min(_SAMPLE_ROWS, _SAMPLE_CELLS // (p + 5 * len(fit.responses))))
 
     def examine(applied: Applied) -> tuple[list[Outlier], Integers, Drawn]:
         (radius, distance), index, aside = applied.measures, applied.block.index, applied.set_aside
@@ -153,4 +153,4 @@ def survey(fit: Record, application: Application, top: int) -> Survey:
     if sample is None or counts[-1] == 0:
         raise InputError("The data has no complete row.")
     random = sample[np.sort(_random(sample.index, sample.distance, count))]
-    return Survey(int(counts[-1]), counts[:-1] / counts[-1], plain(worst), random, thinned(sample, _SHOWN_ROWS))
+    return Survey(int(counts[-1]), counts[:-1] / counts[-1], plain(worst), random, thinned(sample, SHOWN_ROWS))

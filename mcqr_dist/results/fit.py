@@ -244,11 +244,8 @@ class Fit(Record):
         from mcqr_dist.results.diagnostics import survey
         from mcqr_dist.results.plots import overview
 
-        return overview(
-            self.narrowed(),
-            self._region,
-            None if data is None else survey(self.narrowed(), self._apply(data, **reading), 1),
-        )
+        fit = self.narrowed()
+        return overview(fit, self._region, None if data is None else survey(fit, self._apply(data, **reading), 1))
 
     def report(self, data: object, out: PathLike, **reading: Unpack[ApplyOptions]) -> None:
         """Write one self-contained HTML page about the fit on `data`.
@@ -284,8 +281,9 @@ class Fit(Record):
         return ends
 
     def _apply(self, data: object, progress: Listener = silent, **reading: Unpack[ReadOptions]) -> "Application":
+        from mcqr_dist.data.blocks import ModelColumns
         from mcqr_dist.model.screening import Screen
-        from mcqr_dist.results.applying import Application, ModelColumns
+        from mcqr_dist.results.applying import Application
         from mcqr_dist.results.effects import factor_effects
 
         require_known(ReadOptions, reading, "The reading")

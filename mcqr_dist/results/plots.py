@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from mcqr_dist.arrays import Floats
 from mcqr_dist.inference.regions import Region
 from mcqr_dist.results.contours import contour
-from mcqr_dist.results.diagnostics import Survey
+from mcqr_dist.results.diagnostics import SHOWN_ROWS, Survey
 from mcqr_dist.results.drawing import ACCENT, FAINT, GREEN, INK, legend_below, panels, scatter, short, styled
 from mcqr_dist.results.record import Record
 
@@ -69,29 +69,15 @@ def residuals_height(fit: Record) -> float:
 
 def draw_residuals(figure: FigureBase, fit: Record, region: Region, rows: Survey | None) -> None:
     """Pairs of standardised residuals under their contours. Without rows, the first two responses' contours."""
-    d, drawn = (
-        len(fit.responses),
-        None if rows is None else rows.random.standardised[:, :: -(-len(rows.random.index) // 3000)],
-    )
-    if d == 1:
-        [axis] = panels(figure, 1, 1)
-        if drawn is not None:
-            axis.hist(
-                drawn[0],
-                min(60, 2 + len(drawn[0]) // 2),
-                range=tuple(np.quantile(drawn[0], [0.005, 0.995])),
-                color=FAINT,
-            )
-            grid = np.linspace(axis.get_xlim()[0], axis.get_xlim()[1], 2000)
-            inside = grid[region.measure(grid[None])[0] <= region.radius(0.9)]
-            axis.axvspan(inside.min(initial=0), inside.max(initial=0), color=INK, alpha=0.15, label="90% region")
-            axis.legend(frameon=False)
-        axis.set(xlabel=f"residual of {short(fit.responses[0])}", ylabel="rows in the sample")
-        return
+    d, drawn = len(fit.responses), None
+    if rows is not None:
+        drawn = rows.random.standardised[:, :: -(-len(rows.random.index) // SHOWN_ROWS)]
+        if d == 1:
+            _draw_histogram(figure, fit.responses[0], region, drawn[0])
+            return
     pairs = list(islice(combinations(range(min(d, 4)), 2), 1 if drawn is None else MAX_PANELS))
     for pair, axis in zip(pairs, panels(figure, len(pairs), 3), strict=True):
-        own = d > 2 and drawn is not None
-        shape, along = (Region.around(drawn[list(pair)]), (0, 1)) if own and drawn is not None else (region, pair)
+        shape, along = (Region.around(drawn[list(pair)]), (0, 1)) if d > 2 and drawn is not None else (region, pair)
         for level, colour in zip((0.5, 0.75, 0.9), (INK, GREEN, ACCENT), strict=True):
             for number, line in enumerate(contour(shape, shape.radius(level), along)):
                 axis.plot(*line.T, color=colour, linewidth=1.3, label=None if number else f"{level:.0%}")
@@ -105,6 +91,17 @@ def draw_residuals(figure: FigureBase, fit: Record, region: Region, rows: Survey
         )
     if axis.get_legend_handles_labels()[0]:
         axis.legend(frameon=False, title="region")
+
+
+def _draw_histogram(figure: FigureBase, response: str, region: Region, residuals: Floats) -> None:
+    [axis] = panels(figure, 1, 1)
+    bins, ends = min(60, 2 + len(residuals) // 2), np.quantile(residuals, [0.005, 0.995])
+    axis.hist(residuals, bins, range=tuple(ends), color=FAINT)
+    grid = np.linspace(*axis.get_xlim(), 2000)
+    inside = grid[region.measure(grid[None])[0] <= region.radius(0.9)]
+    axis.axvspan(inside.min(initial=0), inside.max(initial=0), color=INK, alpha=0.15, label="90% region")
+    axis.legend(frameon=False)
+    axis.set(xlabel=f"residual of {short(response)}", ylabel="rows in the sample")
 
 
 def draw_rows(figure: FigureBase, fit: Record, rows: Survey) -> None:

@@ -1,13 +1,13 @@
 """The sandwich as fields of a saved fit, and the notes that go with it."""
 
+from itertools import compress
 from typing import Any
-
-import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.inference.intervals import normal_interval
 from mcqr_dist.inference.sandwich import Sandwich
 from mcqr_dist.model.problem import Problem
+from mcqr_dist.model.redundancy import listed
 from mcqr_dist.results.record import SavedErrors
 from mcqr_dist.results.uncertainty import uncertainty_fields
 
@@ -54,12 +54,11 @@ def _unit(problem: Problem, errors: Sandwich) -> str:
 
 
 def _withheld_note(problem: Problem, errors: Sandwich) -> str:
-    terms = np.array(["the intercept", *problem.covariates.names])[errors.withheld]
-    listed = ", ".join(terms[:_NAMED]) + (f" and {len(terms) - _NAMED:,} more" if len(terms) > _NAMED else "")
+    terms = [*compress(["the intercept", *problem.covariates.names], errors.withheld)]
     it = "it" if len(terms) == 1 else "each"
     return (
-        f"No standard error is given for {listed}: a single {_unit(problem, errors)} decides {it}, so the data cannot "
-        "say how uncertain it is."
+        f"No standard error is given for {listed(terms, _NAMED)}: a single {_unit(problem, errors)} decides {it}, "
+        "so the data cannot say how uncertain it is."
     )
 
 

@@ -17,7 +17,7 @@ def as_selected(refit: Fit, among: Source, always: set[str]) -> Fit:
     lower = np.column_stack([refit.intercept_ci_lower, refit.ci_lower])
     upper = np.column_stack([refit.intercept_ci_upper, refit.ci_upper])
     fields = uncertainty_fields(*(np.where(valid, values, np.nan) for values in (refit.all_std_errors, lower, upper)))
-    known, earlier = np.tile(valid, len(refit.responses)), refit.errors.get("withheld", [None] * len(valid))
+    known, earlier = np.tile(valid, len(refit.responses)), refit.errors["withheld"]
     return replace(
         refit,
         selected=refit.covariates,

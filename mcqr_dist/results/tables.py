@@ -18,21 +18,16 @@ def columns(fit: Record) -> dict[str, list[str] | list[float]]:
     """One row for each response and term, intercept first."""
     fit = fit.narrowed()
     numbers = {
-        name: np.column_stack([getattr(fit, first), getattr(fit, rest)]).ravel()
-        for name, first, rest in (
-            ("estimate", "intercept", "coef"),
-            ("std_error", "intercept_std_error", "std_error"),
-            ("ci_lower", "intercept_ci_lower", "ci_lower"),
-            ("ci_upper", "intercept_ci_upper", "ci_upper"),
-        )
+        "estimate": fit.estimates,
+        "std_error": fit.all_std_errors,
+        "ci_lower": np.column_stack([fit.intercept_ci_lower, fit.ci_lower]),
+        "ci_upper": np.column_stack([fit.intercept_ci_upper, fit.ci_upper]),
+        "p_value": 2 * stdtr(fit.all_degrees_of_freedom, -np.abs(fit.estimates / fit.all_std_errors)),
+        "least_squares": fit.least_squares,
     }
-    numbers["p_value"] = 2 * stdtr(
-        fit.all_degrees_of_freedom.ravel(), -np.abs(numbers["estimate"] / numbers["std_error"])
-    )
-    numbers["least_squares"] = fit.least_squares.ravel()
     terms = [INTERCEPT, *fit.covariates]
     labels = {"response": [name for name in fit.responses for _ in terms], "term": terms * len(fit.responses)}
-    return labels | {name: values.tolist() for name, values in numbers.items()}
+    return labels | {name: values.ravel().tolist() for name, values in numbers.items()}
 
 
 def is_listed(fit: Record, term: str) -> bool:
@@ -62,7 +57,7 @@ def cells(fit: Record) -> list[list[str]]:
     return rows
 
 
-def explained(fit: Record) -> dict[str, str]:
+def _r_squared(fit: Record) -> dict[str, str]:
     """Each response's R², if the fit has one."""
     values = [] if fit.r_squared is None else zip(fit.responses, fit.r_squared, strict=True)
     return {response: f"{value:.3f}" for response, value in values if np.isfinite(value)}
@@ -94,7 +89,7 @@ def facts(fit: Record, verbose: bool = False) -> list[str]:
         else "Set aside as gross errors: none, since rows were not screened.",
         *basis(fit),
     ]
-    if shares := explained(fit):
+    if shares := _r_squared(fit):
         lines.append(f"Robust R-squared: {', '.join(f'{share} for {name}' for name, share in shares.items())}.")
     lines.append("A slope is how far the responses shift for one unit of its term.")
     if not fit.absorbed:

@@ -59,10 +59,6 @@ class PenalisedSolution(NamedTuple):
     nonzero: np.ndarray  # a boolean for each group
     status: Status
 
-    @property
-    def slopes(self) -> Floats:
-        return np.vstack([part.slopes for part in self.parts])
-
 
 def solve_penalised(
     parts: Sequence[Part], penalty: GroupPenalty, precision: float, max_passes: int
