@@ -10,7 +10,7 @@ from scipy.linalg import solve_triangular
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.inference.outlines import by_term, can_be_shaped, matched_prices
-from mcqr_dist.inference.pursuit import Offer, learn_spread
+from mcqr_dist.inference.pursuit import RampBasis, learn_spread
 from mcqr_dist.inference.regions import Region
 from mcqr_dist.inference.spread import Spread
 from mcqr_dist.model.design import Basis
@@ -99,10 +99,10 @@ class _Calibration:
             return flat, flat
         learning = np.flatnonzero(uniform(sample.index) < _LEARNING_ROWS / len(sample))
         x, fitted, units = self._variables(sample.z[:, learning])
-        offer = Offer(np.vstack([x, fitted]), units, sample.weights[learning])
+        ramps = RampBasis(np.vstack([x, fitted]), units, sample.weights[learning])
 
         def under(shear: Floats) -> _Standardised:
-            if (learnt := learn_spread(offer, residuals[:, learning], shear, kept[learning])) is None:
+            if (learnt := learn_spread(ramps, residuals[:, learning], shear, kept[learning])) is None:
                 return flat
             spread, unseen = learnt
             standardised = spread.at(*self._variables(sample.z)[:2]).standardised(residuals)
@@ -110,7 +110,7 @@ class _Calibration:
             return _Standardised(spread, standardised)
 
         alone = under(np.eye(len(white)))
-        return alone, alone if len(white) == 1 else under(_shear(white[:, learning], offer.weights, colour))
+        return alone, alone if len(white) == 1 else under(_shear(white[:, learning], ramps.weights, colour))
 
     def _variables(self, z: Floats) -> tuple[Floats, Floats, Floats]:
         """The covariates and the fitted values in the data's units, and the standard deviations of both."""

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import chdtri
 
 from mcqr_dist.arrays import Floats, Integers
-from mcqr_dist.inference.spread import Local, Ramp, Spread, ramp
+from mcqr_dist.inference.spread import LocationScale, Ramp, Spread, ramp
 
 # These are set on benchmarks/regions.py.
 _FALSE_ALARM = 0.005  # the most that a curve's chance of getting a ramp can be, if it needs none
@@ -42,17 +42,21 @@ class _Curve(NamedTuple):
     unseen: Floats  # (n,): the curve at each row, had that row been left out
 
 
-def learn_spread(offer: "Offer", residuals: Floats, shear: Floats, kept: np.ndarray) -> tuple[Spread, Local] | None:
+def learn_spread(
+    basis: "RampBasis", residuals: Floats, shear: Floats, kept: np.ndarray
+) -> tuple[Spread, LocationScale] | None:
     """The spread of shear·residuals (d, n), and its value at each row had that row been left out. None if it is flat.
 
     It describes all rows, but gross errors alone do not make a case for it: the `kept` rows must need a ramp too.
     """
-    if not kept.all() and _learn(offer, residuals, shear, offer.weights * kept / (offer.weights @ kept), 1) is None:
+    if not kept.all() and _learn(basis, residuals, shear, basis.weights * kept / (basis.weights @ kept), 1) is None:
         return None
-    return _learn(offer, residuals, shear, offer.weights, _MOST_RAMPS)
+    return _learn(basis, residuals, shear, basis.weights, _MOST_RAMPS)
 
 
-def _learn(offer: "Offer", residuals: Floats, shear: Floats, weights: Floats, most: int) -> tuple[Spread, Local] | None:
+def _learn(
+    basis: "RampBasis", residuals: Floats, shear: Floats, weights: Floats, most: int
+) -> tuple[Spread, LocationScale] | None:
     (d, n), rows = residuals.shape, 1 / (weights @ weights)
     level, most = float(np.clip(1 - _TAIL_ROWS / rows, 0.5, 1 - _TAIL)), min(most, int(rows / _ROWS_PER_RAMP))
     if most == 0:
@@ -61,9 +65,9 @@ def _learn(offer: "Offer", residuals: Floats, shear: Floats, weights: Floats, mo
     for response, values in enumerate(shear @ residuals):
         typical = float(np.quantile(np.abs(values - np.median(values)), 0.75)) or float(np.abs(values).max()) or 1.0
         values = values / typical
-        own = len(offer.variables) - d + response
-        found = offer.suited_to(values, own)
-        favoured, allowed = found.variables == own, most * (typical > _ROUNDING * offer.units[own])
+        own = len(basis.variables) - d + response
+        found = basis.suited_to(values, own)
+        favoured, allowed = found.variables == own, most * (typical > _ROUNDING * basis.units[own])
         centre = _pursue(values, weights, np.ones((1, n)), found.values, favoured, 0.5, allowed)
         offsets = values - centre.unseen
         side, sizes = np.where(offsets < 0, -1.0, 1.0), np.log(np.hypot(offsets, _FLOOR))
@@ -83,10 +87,10 @@ def _learn(offer: "Offer", residuals: Floats, shear: Floats, weights: Floats, mo
             Ramp(response, int(found.variables[at]), found.lows[at], found.highs[at], heights[at])
             for at in np.flatnonzero(heights.any(axis=1))
         ]
-    return (Spread(shear, start, ramps), Local(curves[0], curves[1], curves[2], shear)) if ramps else None
+    return (Spread(shear, start, ramps), LocationScale(curves[0], curves[1], curves[2], shear)) if ramps else None
 
 
-class Offer:
+class RampBasis:
     """The ramps between each variable's quantiles.
 
     `variables` holds the covariates and then the fitted values, and `units` their standard deviations.

@@ -17,7 +17,7 @@ from mcqr_dist.files import plain
 from mcqr_dist.saved import SavedSpread
 
 
-class Local(NamedTuple):
+class LocationScale(NamedTuple):
     """The centre and the scales (d, n) of shear·residual at each of some rows."""
 
     centre: Floats
@@ -58,14 +58,14 @@ class Spread:
     start: Floats  # (d, 3)
     ramps: list[Ramp]
 
-    def at(self, x: Floats, fitted: Floats) -> Local:
+    def at(self, x: Floats, fitted: Floats) -> LocationScale:
         """For covariates (p, n) and fitted values (d, n)."""
         curves = np.repeat(self.start.T[:, :, None], fitted.shape[1], axis=2)
         for response, variable, low, high, heights in self.ramps:
             rise = ramp(x[variable] if variable < len(x) else fitted[variable - len(x)], low, high)
             for curve in np.flatnonzero(heights):
                 curves[curve, response] += heights[curve] * rise
-        return Local(curves[0], np.exp(curves[1]), np.exp(curves[2]), self.shear)
+        return LocationScale(curves[0], np.exp(curves[1]), np.exp(curves[2]), self.shear)
 
     def to_dict(self, covariates: list[str]) -> SavedSpread:
         variables = [*covariates, *range(len(self.start))]

@@ -79,9 +79,9 @@ def shared_effects(sums: Floats, squares: Floats, weights: Floats, tolerance: fl
             break
         direction = np.where(active, direction, 0)
         product = yield from ask(_Product(direction))
-        bend = np.einsum("ij,ij->j", direction, product)
-        active &= bend > 0
-        length = np.divide(size, bend, out=np.zeros(len(size)), where=active)
+        curvature = np.einsum("ij,ij->j", direction, product)
+        active &= curvature > 0
+        length = np.divide(size, curvature, out=np.zeros(len(size)), where=active)
         effects, sums, left = effects + length * direction, sums - length * product, left - length * size
         before, size = size, np.where(active, np.einsum("ij,ij->j", sums, scaling * sums), 0)
         direction = scaling * sums + np.divide(size, before, out=np.zeros(len(size)), where=active) * direction

@@ -15,7 +15,7 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.execution.threads import single_blas_thread
 from mcqr_dist.files import PathLike
 from mcqr_dist.inference.regions import Region
-from mcqr_dist.inference.spread import Local
+from mcqr_dist.inference.spread import LocationScale
 from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.model.screening import SET_ASIDE, Screen
 from mcqr_dist.options import ReadOptions
@@ -45,7 +45,7 @@ class Applied:
         return np.subtract(self.block.y.T, self.predictions, order="C")
 
     @cached_property
-    def local(self) -> Local | None:
+    def local(self) -> LocationScale | None:
         """The centre and the scales of the residuals at each row, unless they are the same everywhere."""
         return None if self.region.spread is None else self.region.spread.at(self.block.x.T, self.predictions)
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.inference.regions import Region
-from mcqr_dist.inference.spread import Local
+from mcqr_dist.inference.spread import LocationScale
 
 _GRID = 160
 
 
-def contour(region: Region, limit: float, pair: tuple[int, int], local: Local | None = None) -> list[Floats]:
+def contour(region: Region, limit: float, pair: tuple[int, int], local: LocationScale | None = None) -> list[Floats]:
     """Closed curves (points, 2) around two responses' residuals of radius up to `limit`, the others being central.
 
     They are standardised residuals, unless `local` gives one row's centre and scales.

@@ -110,8 +110,8 @@ class Candidates:
             name = source.covariates[int(usable.argmin())]
             raise InputError(f"The values of {name} are too large to square. Rescale, or blank them out.")
         for _ in range(_MOST_TRIMS):
-            spread, copies = self.rows.total(partial(_trim, self.scaling, keys))
-            before, self.scaling = self.scaling, self.scaling.refined(spread.scaling())
+            moments, copies = self.rows.total(partial(_trim, self.scaling, keys))
+            before, self.scaling = self.scaling, self.scaling.refined(moments.scaling())
             if np.all(self.scaling.scales >= _SETTLED * before.scales):
                 break
         self.keys = None if copies else keys  # copies of a row must each get draws of their own
@@ -165,8 +165,8 @@ def _weights(rows: Rows) -> Floats:
 
 
 def _survey(rows: Rows) -> _FirstSums:
-    spreads = (ColumnMoments.of(values, _weights(rows)) for values in (rows.x, rows.y))
-    return _FirstSums(len(rows.index), rows.n_dropped, rows.reasons, *spreads)
+    moments = (ColumnMoments.of(values, _weights(rows)) for values in (rows.x, rows.y))
+    return _FirstSums(len(rows.index), rows.n_dropped, rows.reasons, *moments)
 
 
 def _trim(scaling: Scaling, keys: RowKeys, rows: Rows) -> tuple[ColumnMoments, int]:

@@ -30,7 +30,7 @@ class ColumnMoments:
         p = x.shape[1]
         low, high = (np.full(p, -np.inf), np.full(p, np.inf)) if near is None else near.bounds(_TRIM)
         if isinstance(x, np.ndarray):
-            return cls(*_dense_spread(x, weights, low, high))
+            return cls(*_dense_moments(x, weights, low, high))
         stored = np.repeat(weights, np.diff(x.indptr))
         zeros = np.maximum(weights.sum() - np.bincount(x.indices, stored, p), 0) * (low <= 0) * (high >= 0)
         stored *= (low[x.indices] <= x.data) & (x.data <= high[x.indices])
@@ -54,7 +54,7 @@ class ColumnMoments:
 
 
 @kernel
-def _dense_spread(x: Floats, weights: Floats, low: Floats, high: Floats) -> Floats:
+def _dense_moments(x: Floats, weights: Floats, low: Floats, high: Floats) -> Floats:
     n, p = x.shape
     out = np.zeros((3, p))
     weight, mean, scatter = out[0], out[1], out[2]

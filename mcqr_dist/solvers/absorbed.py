@@ -32,21 +32,21 @@ from mcqr_dist.solvers.semidual import (
     is_solved,
 )
 from mcqr_dist.solvers.stopping import StoppingRule
-from mcqr_dist.transport.levels import RowParts, add_shared_pulls, crossed, row_parts, solve_each
+from mcqr_dist.transport.levels import RowParts, add_shared_scores, crossed, row_parts, solve_each
 from mcqr_dist.transport.shared import Coupling, assign
 from mcqr_dist.transport.sums import tally
 
 RIDGE = 0.01  # times a typical row's curvature: stands in for that of a level whose rows are all far out
 
 # These set the time that a fit takes (benchmarks/panels.py), and move it by less than its tolerance.
-# A local level's pull over its noise, before the Newton step that ends each pass: in times `tol`, and at most.
+# A local level's score over its noise, before the Newton step that ends each pass: in times `tol`, and at most.
 _LOCAL_TOL, _LOOSEST = 10.0, 0.06
 _SHARED_TOL = 5.0  # times `tol`: how close the shared effects get, in their own standard errors
 _FIRST_DAMPING, _RELAXING, _TIGHTENING = 0.02, 4, 10
 _MAX_LOCAL_STEPS = 60
 _MOSTLY = 0.4  # with more of a slab's levels unsettled, all are evaluated again
 _REGRESSION_TOL = 1e-3
-_ROUNDING = 1e-22  # a factor that the local one determines has pulls of no more than this, squared
+_ROUNDING = 1e-22  # a factor that the local one determines has scores of no more than this, squared
 _REMEMBERED = 8
 
 
@@ -54,13 +54,13 @@ _REMEMBERED = 8
 class EffectSums(NamedTuple):
     prices: PriceSums
     local: Floats  # (local levels, k): the minimising effects; each level has one partition, so they add
-    pulls: Floats  # (shared levels, k): weighted sums of the matched points
+    scores: Floats  # (shared levels, k): weighted sums of the matched points
     hessian: Floats  # (k, k): of the rows' residuals
 
 
 @dataclass(frozen=True)
 class EffectQuery:
-    """Minimise over the local effects from these, until each level's pull is within `tol` of its noise."""
+    """Minimise over the local effects from these, until each level's score is within `tol` of its noise."""
 
     prices: PriceQuery
     effects: Effects
@@ -80,7 +80,7 @@ class EffectQuery:
             y = rows.y[:, run].copy()
             y[term.columns] -= self.effects.of(rows.levels[:, run])
             here = self.evaluate(replace(rows[run], y=y))
-            unsettled = self._unsettled(here.sums.pull, here.noise)
+            unsettled = self._unsettled(here.sums.score, here.noise)
             if np.mean(unsettled) > _MOSTLY:
                 sums.append(self._sums(self._settled(here, np.ones_like(unsettled)), totals))
                 continue
@@ -106,25 +106,25 @@ class EffectQuery:
         noise, effects = np.add.reduceat(rows.weights**2, starts[:-1]), self.effects.local[rows.levels[0, starts[:-1]]]
         return _Levels(rows, starts, residuals, coupling, parts, parts.by_level(starts), noise, effects)
 
-    def _unsettled(self, pull: Floats, noise: Floats) -> np.ndarray:
-        return np.einsum("ij,ij->i", pull, pull) > (self.tol * self.curvature) ** 2 * noise
+    def _unsettled(self, score: Floats, noise: Floats) -> np.ndarray:
+        return np.einsum("ij,ij->i", score, score) > (self.tol * self.curvature) ** 2 * noise
 
     def _settled(self, here: "_Levels", chosen: np.ndarray) -> "_Levels":
         """The chosen levels at their minima, by Newton steps with a damping for each. Settled levels drop out."""
         sizes, weights = np.diff(here.starts), here.rows.weights
         totals = np.add.reduceat(weights, here.starts[:-1]) * self.curvature
-        value, pull, hessians = (part.copy() for part in here.sums)
-        moves, damping, at = np.zeros(pull.shape), np.full(len(sizes), _FIRST_DAMPING), np.flatnonzero(chosen)
+        value, score, hessians = (part.copy() for part in here.sums)
+        moves, damping, at = np.zeros(score.shape), np.full(len(sizes), _FIRST_DAMPING), np.flatnonzero(chosen)
         for _ in range(_MAX_LOCAL_STEPS):
-            if len(at := at[self._unsettled(pull[at], here.noise[at])]) == 0:
+            if len(at := at[self._unsettled(score[at], here.noise[at])]) == 0:
                 break
-            trial = moves[at] + solve_each(hessians[at], (damping * totals)[at], pull[at, :, None], True)[:, :, 0]
+            trial = moves[at] + solve_each(hessians[at], (damping * totals)[at], score[at, :, None], True)[:, :, 0]
             bounds = np.concatenate([[0], np.cumsum(sizes[at])])
             rows = np.arange(bounds[-1]) + np.repeat(here.starts[at] - bounds[:-1], sizes[at])
             shifted = here.residuals.take(rows, axis=1) - np.repeat(trial.T, sizes[at], axis=1)
             found = self.parts(shifted, weights[rows])[1].by_level(bounds)
             better = found.value <= value[at]
-            for kept, new in zip((moves, value, pull, hessians), (trial, *found), strict=True):
+            for kept, new in zip((moves, value, score, hessians), (trial, *found), strict=True):
                 kept[at[better]] = new[better]
             damping[at] *= np.where(better, 1 / _RELAXING, _TIGHTENING)
         moved = replace(here.rows, y=here.rows.y.copy())
@@ -133,23 +133,23 @@ class EffectQuery:
         return there._replace(effects=there.effects + moves[chosen])
 
     def _sums(self, here: "_Levels", totals: Effects) -> tuple[PriceSums, Floats]:
-        """Also adds the local effects and the shared levels' pulls to `totals`.
+        """Also adds the local effects and the shared levels' scores to `totals`.
 
         One more Newton step for the local effects is taken on paper, which profiles them out of the Hessian.
         """
-        (rows, starts, residuals, coupling, parts), (_, pull, hessians) = here[:5], here.sums
+        (rows, starts, residuals, coupling, parts), (_, score, hessians) = here[:5], here.sums
         assert rows.levels is not None
         query, points, bands = self.prices, self.prices.term.points, np.full(len(rows), self.prices.smoothing.floor)
         sums = query.sums(rows, coupling, tally(coupling, residuals, bands, rows.weights, points, query.prices), bands)
         ridges = RIDGE * self.curvature * rows.weights
         ridge = np.add.reduceat(ridges, starts[:-1])
-        steps = solve_each(hessians, ridge, pull[:, :, None].copy(), True)[:, :, 0]
+        steps = solve_each(hessians, ridge, score[:, :, None].copy(), True)[:, :, 0]
         cross = crossed(coupling, parts.hessian, rows.weights / bands, rows.z, points, starts)
         change = steps.ravel() @ cross.reshape(steps.size, -1)
         root = solve_each(hessians, ridge, cross, False).reshape(steps.size, -1)
         totals.local[rows.levels[0, starts[:-1]]] += here.effects + steps
-        add_shared_pulls(parts, ridges, steps, starts, np.ascontiguousarray(rows.levels), totals.shared)
-        return _profiled(sums, float(np.vdot(pull, steps)) / 2, change, np.dot(root.T, root)), hessians.sum(axis=0)
+        add_shared_scores(parts, ridges, steps, starts, np.ascontiguousarray(rows.levels), totals.shared)
+        return _profiled(sums, float(np.vdot(score, steps)) / 2, change, np.dot(root.T, root)), hessians.sum(axis=0)
 
 
 class _Levels(NamedTuple):
@@ -220,11 +220,11 @@ def solve_absorbed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoot
         tol, effects = min(_LOCAL_TOL * rule.tol / np.sqrt(len(slopes)), _LOOSEST), rest.reshape(shared.shape)
         sums = yield from ask(asked := EffectQuery(query, Effects(local, effects), tol))
         local, here = sums.local, evaluation_of(point[:size], sums.prices)
-        history.append((effects, sums.pulls))
+        history.append((effects, sums.scores))
         hessian = sums.hessian + RIDGE * asked.curvature * np.eye(term.dim)
         step = yield from _shared_step(list(history), weights, hessian)
-        error = np.sqrt(abs(np.vdot(step @ hessian, sums.pulls)) / max(sums.prices.variance, 1e-14))
-        gradient = np.concatenate([here.gradient, -sums.pulls.ravel()])
+        error = np.sqrt(abs(np.vdot(step @ hessian, sums.scores)) / max(sums.prices.variance, 1e-14))
+        gradient = np.concatenate([here.gradient, -sums.scores.ravel()])
         return _WithShared(point, here.value, gradient, here.hessian, here.sums, Effects(local, effects), step, error)
 
     def done(here: Evaluation[PriceSums]) -> bool:
@@ -239,18 +239,18 @@ def solve_absorbed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoot
 
 
 def _shared_step(history: list[tuple[Floats, Floats]], weights: Floats, hessian: Floats) -> Search[Floats]:
-    """`history` has the shared effects and their pulls at each point so far."""
-    pulls, used = history[-1][1], []
-    if pulls.size == 0:
-        return pulls
+    """`history` has the shared effects and their scores at each point so far."""
+    scores, used = history[-1][1], []
+    if scores.size == 0:
+        return scores
     for (after, weaker), (before, stronger) in zip(history[:0:-1], history[-2::-1], strict=True):
         move, change = after - before, stronger - weaker
-        # The slopes and prices change the pulls too, and a pair that they dominate says nothing of the curvature.
-        if (bend := np.vdot(move, change)) > RIDGE * np.vdot(move * weights[:, None] @ hessian, move):
-            used.append((move, change / bend, share := np.vdot(move, pulls) / bend))
-            pulls = pulls - share * change
-    size = float(np.sum(pulls**2 / np.where(weights > 0, weights, np.inf)[:, None])) / len(hessian)
-    fitted = yield from shared_effects(pulls, np.ones(len(hessian)), weights, max(_REGRESSION_TOL * size, _ROUNDING))
+        # The slopes and prices change the scores too, and a pair that they dominate says nothing of the curvature.
+        if (curvature := np.vdot(move, change)) > RIDGE * np.vdot(move * weights[:, None] @ hessian, move):
+            used.append((move, change / curvature, share := np.vdot(move, scores) / curvature))
+            scores = scores - share * change
+    size = float(np.sum(scores**2 / np.where(weights > 0, weights, np.inf)[:, None])) / len(hessian)
+    fitted = yield from shared_effects(scores, np.ones(len(hessian)), weights, max(_REGRESSION_TOL * size, _ROUNDING))
     step = np.linalg.solve(hessian, fitted.T).T
     for move, change, share in reversed(used):
         step += (share - np.vdot(change, step)) * move

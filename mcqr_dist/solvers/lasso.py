@@ -72,11 +72,11 @@ def solve_penalised(
     def evaluate(tip: float, point: Floats) -> Search[Evaluation[None]]:
         pieces = zip(parts, np.split(point, edges[1:-1]), strict=True)
         ends = yield from together([evaluate_semidual(part.term, part.smoothing, own) for part, own in pieces])
-        value, pull, bend = penalty.rounded(point[at].reshape(-1, len(penalty.groups)), tip)
+        value, own_gradient, own_hessian = penalty.rounded(point[at].reshape(-1, len(penalty.groups)), tip)
         gradient = gains * np.concatenate([end.gradient for end in ends])
         hessian = gains * block_diag(*(end.hessian for end in ends))
-        gradient[at] += pull
-        hessian[np.ix_(at, at)] += bend
+        gradient[at] += own_gradient
+        hessian[np.ix_(at, at)] += own_hessian
         value += sum(part.gain * end.value for part, end in zip(parts, ends, strict=True))
         return Evaluation(point, value, gradient, hessian, None)
 

@@ -16,7 +16,7 @@ class RowParts(NamedTuple):
     """Each row's weighted part of the smoothed objective, as a function of its residual."""
 
     value: Floats  # (n,)
-    pull: Floats  # (n, k): the gradient, which is the matched point
+    score: Floats  # (n, k): the gradient, which is the matched point
     hessian: Floats  # (n, k, k)
 
     def by_level(self, starts: Integers) -> "RowParts":
@@ -47,23 +47,23 @@ def crossed(
     return out
 
 
-def add_shared_pulls(
+def add_shared_scores(
     parts: RowParts, ridges: Floats, steps: Floats, starts: Integers, levels: Integers, out: Floats
 ) -> None:
-    """Add to each shared level its rows' pulls after the local `steps`. With `ridges`, a local level's sum to zero."""
+    """Add to each shared level its rows' scores after the local `steps`. With `ridges`, a local level's sum to zero."""
     if len(levels) > 1:
-        _add_shared_pulls(parts.pull, parts.hessian, ridges, steps, starts, levels, out)
+        _add_shared_scores(parts.score, parts.hessian, ridges, steps, starts, levels, out)
 
 
 @kernel
-def _add_shared_pulls(
-    pull: Floats, hessian: Floats, ridges: Floats, steps: Floats, starts: Integers, levels: Integers, out: Floats
+def _add_shared_scores(
+    score: Floats, hessian: Floats, ridges: Floats, steps: Floats, starts: Integers, levels: Integers, out: Floats
 ) -> None:
-    k = pull.shape[1]
+    k = score.shape[1]
     for level in range(len(steps)):
         for i in range(starts[level], starts[level + 1]):
             for a in range(k):
-                value = pull[i, a] - ridges[i] * steps[level, a]
+                value = score[i, a] - ridges[i] * steps[level, a]
                 for b in range(k):
                     value -= hessian[i, a, b] * steps[level, b]
                 for factor in range(1, len(levels)):
@@ -119,13 +119,13 @@ def _row_parts(
     axes: Floats,
     prices: Floats,
     value: Floats,
-    pull: Floats,
+    score: Floats,
     hessian: Floats,
 ) -> None:
     k, n = residuals.shape
     for i in range(n):
         start, stop, weight = starts[i], starts[i + 1], weights[i]
-        # Every point that shares a row has the same score, less the band times its share.
+        # Every point that shares a row has the same gain, less the band times its share.
         first, squares = targets[start], 0.0
         level = -prices[first] - band * shares[start]
         for a in range(k):
@@ -138,7 +138,7 @@ def _row_parts(
                     one, two, ones, twos, both = one + u, two + v, ones + u * u, twos + v * v, both + u * v
                     along, across, squares = along + share * u, across + share * v, squares + share * share
                 part, stiffness = 1 / (stop - start), weight / band
-                pull[i, a], pull[i, b] = weight * along, weight * across
+                score[i, a], score[i, b] = weight * along, weight * across
                 hessian[i, a, a] = stiffness * (ones - part * one * one)
                 hessian[i, b, b] = stiffness * (twos - part * two * two)
                 hessian[i, a, b] = hessian[i, b, a] = stiffness * (both - part * one * two)
