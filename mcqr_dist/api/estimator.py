@@ -16,6 +16,8 @@ from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.options import ModelOptions
 from mcqr_dist.results.fit import Fit
 
+_LEAST_SPREAD = 1e-5  # of a direction in the standardised features; ten times what `fit` takes for collinear
+
 
 class MCQRRegressor(scikit.PairedScore, MultiOutputMixin, RegressorMixin, BaseEstimator):
     """Multiple-output composite quantile regression.
@@ -112,7 +114,7 @@ class MCQRRegressor(scikit.PairedScore, MultiOutputMixin, RegressorMixin, BaseEs
         centred = (x - mean) * np.sqrt(weights / weights.sum())[:, None]
         scale = np.where((spread := np.linalg.norm(centred, axis=0)) > 0, spread, 1.0)
         _, singular, directions = np.linalg.svd(centred / scale, full_matrices=False)
-        basis = directions[singular > 1e-5] / scale
+        basis = directions[singular > _LEAST_SPREAD] / scale
         z = (x - mean) @ basis.T
         if len(basis) and len(np.unique(np.column_stack([x, y]), axis=0)) > len(basis) + 1:
             reduced = fit((z, y), weights=weights, **self.get_params()).estimates

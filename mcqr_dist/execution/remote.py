@@ -30,6 +30,8 @@ _POLL_SECONDS = 2
 _ANSWER_SECONDS = 2 * CONNECT_SECONDS
 _REPORT_SECONDS = 0.25
 _QUEUE_SECONDS = 24 * 3600
+_CACHE_SHARE = 0.35  # of a worker's memory, which leaves its tasks room before Dask starts to spill
+_ASSUMED_MEMORY = 2**32  # bytes, for a worker that has no limit
 _BROKEN_CONNECTION = (OSError, CancelledError, asyncio.CancelledError, ClosedClientError)
 _PACKAGES = ("mcqr-dist", "dask", "distributed", "pot", "zarr")
 
@@ -66,7 +68,7 @@ class ClusterRunner(Runner):
 
     def cache_bytes(self, in_memory: bool) -> float:
         workers = self._ask("identity", n_workers=-1)["workers"]
-        return 0.35 * sum(worker["memory_limit"] or 2**32 for worker in workers.values())
+        return _CACHE_SHARE * sum(worker["memory_limit"] or _ASSUMED_MEMORY for worker in workers.values())
 
     def slots(self) -> int:
         return max(1, sum(self._ask("ncores").values()))

@@ -13,6 +13,7 @@ from mcqr_dist.results.uncertainty import uncertainty_fields
 
 _NAMED = 3  # of the terms that one note is about
 _FEW_DEGREES = 20
+_NOTED_CORRELATION = 0.03  # between neighbours' scores, which makes the standard errors about as much too small
 
 
 def error_fields(problem: Problem, errors: Sandwich, estimates: Floats, groups: str | None) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def error_notes(problem: Problem, errors: Sandwich) -> list[str]:
             "The fit leans on it: check that row."
         )
     if (
-        errors.serial_correlation > 0.03
+        errors.serial_correlation > _NOTED_CORRELATION
         and options["serial"] is None
         and errors.n_groups is None
         and not problem.standardisation.noiseless

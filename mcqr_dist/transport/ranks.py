@@ -13,6 +13,9 @@ from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.transport.shared import assign
 
 _ROWS_PER_SLOPE = 25  # for each dimension
+_RIDGE = 1e-3  # of a neighbourhood's squared radius, for points that lie near a line
+_LEAST_STRETCH = 0.02  # of a cell's largest and of the typical one; tied residuals would make a slope infinite
+_PRIOR_ROWS = 5  # a cell with this many rows is centred midway between its own median and its neighbours' fit
 
 
 class TransportMap(NamedTuple):
@@ -63,12 +66,12 @@ def fit_cells(residuals: Floats, cell: Integers, points: Floats, prices: Floats)
         products = weights @ (left[:, :, None] * right[:, None, :]).reshape(m, k * k)
         return products.reshape(m, k, k) - (weights @ left)[:, :, None] * (weights @ right)[:, None, :]
 
-    spread = local_covariance(points, points) + 1e-3 * reach[:, :, None] * np.eye(k)
+    spread = local_covariance(points, points) + _RIDGE * reach[:, :, None] * np.eye(k)
     stretch = np.linalg.solve(spread, local_covariance(points, medians))
     # The transport map is a gradient of a convex function, so its slope is symmetric and positive.
     values, vectors = np.linalg.eigh((stretch + stretch.transpose(0, 2, 1)) / 2)
-    values = np.maximum(values, np.maximum(0.02 * values[:, -1:], 0.02 * max(np.median(values), 1e-6)))
+    values = np.maximum(values, _LEAST_STRETCH * np.maximum(values[:, -1:], max(np.median(values), 1e-6)))
     smoothed = weights @ medians + np.einsum("ja,jab->jb", points - weights @ points, stretch)
-    trust = (counts / (counts + 5))[:, None]
+    trust = (counts / (counts + _PRIOR_ROWS))[:, None]
     slopes = (vectors / values[:, None, :]) @ vectors.transpose(0, 2, 1)
     return TransportMap(points, prices, trust * medians + (1 - trust) * smoothed, slopes)
