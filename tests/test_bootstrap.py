@@ -156,3 +156,9 @@ def test_an_interrupted_fit_resumes_from_its_last_pass(n, method, stage, tmp_pat
     assert [step.done for step in seen if step.stage.startswith("resuming")] == [1, 2, 3]
     assert resumed.to_dict() == mcqr_dist.fit(data, method=method).to_dict() != other.to_dict()
     assert list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("parts", [(), (["a.json", "b.json"],)])
+def test_merge_says_how_to_give_its_parts(parts):
+    with pytest.raises(mcqr_dist.InputError, match="one to an argument"):
+        mcqr_dist.merge(*parts)

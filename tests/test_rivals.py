@@ -41,6 +41,12 @@ def test_the_rivals_match_independent_solvers(noise):
         assert np.max(np.abs(found.coef[name] - coef) / found.fit.std_error) < 0.01, name
 
 
+@pytest.mark.parametrize("direction", ["3,4", [1, [2]], [1], [0, 0], [1, np.nan]])
+def test_a_direction_must_be_a_number_for_each_response(direction):
+    with pytest.raises(mcqr_dist.InputError, match="needs 2 numbers"):
+        mcqr_dist.compare(draw(100)[:2], spatial_level=0.5, direction=direction)
+
+
 def test_least_squares_gets_the_usual_errors_for_groups():
     x, y, _ = draw(3000, noise="gaussian")
     groups = np.arange(3000) // 10

@@ -1,5 +1,6 @@
 """`bootstrap` and `merge`."""
 
+import os
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
@@ -136,12 +137,12 @@ def _reported(batches: Iterable[Draws], dataset: Dataset, resumed: int, total: i
 
 def merge(*parts: Fit | PathLike, out: PathLike | None = None) -> Fit:
     """Join bootstraps of the same data and options that hold different replicates, and save that at `out`."""
+    if not parts or not all(isinstance(part, Fit | str | os.PathLike) for part in parts):
+        raise InputError("merge takes bootstraps or their paths, one to an argument: merge(a, b), or merge(*parts).")
     if out is not None:
         guard_output(out, "fit", *parts)
     names = [f"part {at + 1}" if isinstance(part, Fit) else str(part) for at, part in enumerate(parts)]
     fits = [part if isinstance(part, Fit) else load(part) for part in parts]
-    if not fits:
-        raise InputError("There is nothing to merge.")
     draws: Draws = {}
     holders: dict[int, str] = {}
     settings: list[dict[str, Any]] = []

@@ -1,11 +1,14 @@
 """`compare`."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Unpack
 
 import numpy as np
 
 from mcqr_dist.api.fitting import announced, fit_dataset, opened
+from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.inference.sandwich import infer, m_estimate_errors
 from mcqr_dist.model.problem import prepare
@@ -40,9 +43,7 @@ def compare(
         if dataset.source.origin.factors:
             raise InputError("The rival estimators cannot absorb effects. Write each factor as C(g), before the |.")
         d = len(dataset.source.responses)
-        towards = np.ones(d) if direction is None else np.asarray(direction, float)
-        if towards.shape != (d,) or not 0 < np.linalg.norm(towards) < np.inf:
-            raise InputError(f"The direction needs {d} numbers, one for each response and not all zero.")
+        tilt = np.zeros(d) if direction is None else spatial_level * _unit_vector(direction, d)
         fit, problem, _ = fit_dataset(dataset, model | {"reference": None} if is_adaptive(model) else model)
         adaptive = None
         if d * len(dataset.source.covariates) <= MAX_ADAPTIVE_COEFFICIENTS:
@@ -50,7 +51,7 @@ def compare(
         if problem.screen is not None and fit.kept_weight != 1:  # the rivals are as published, on all rows
             problem = prepare(dataset, problem.options | {"keep_all_rows": True})
         scaled, composite = coordinatewise_cqr(problem, dataset.report)
-        spatial = spatial_quantile(problem, spatial_level * towards / np.linalg.norm(towards), dataset.report)
+        spatial = spatial_quantile(problem, tilt, dataset.report)
         linear = least_squares(problem)
         dataset.report(Progress("standard errors"))
         rivals = {
@@ -67,3 +68,10 @@ def compare(
         found["adaptive"], converged = (adaptive.estimates, adaptive.all_std_errors), converged and adaptive.converged
     coef, errors = ({name: pair[part][:, 1:] for name, pair in found.items()} for part in (0, 1))
     return Comparison(announced(fit), adaptive, coef, errors, converged)
+
+
+def _unit_vector(direction: Sequence[float], d: int) -> Floats:
+    with suppress(TypeError, ValueError):
+        if (vector := np.asarray(direction, float)).shape == (d,) and 0 < (length := math.hypot(*vector)) < np.inf:
+            return vector / length
+    raise InputError(f"The direction needs {d} numbers, one for each response and not all zero.")
