@@ -182,11 +182,12 @@ def test_latin_1_needs_its_encoding(fit_text):
         (GAPPED.to_csv(index=False, na_rep=":"), {"missing": ":"}),
         (GAPPED.to_csv(index=False, na_rep="***").replace("***", "", 5), {"missing": ["***"]}),
         (GAPPED.fillna({"x": -200, "g": "?"}).to_csv(sep=";", decimal=","), {"missing": ["-200", "?"]}),
+        (GAPPED.fillna({"x": -1e30}).to_csv(float_format="%G"), {"missing": "-1E+30"}),
         (GAPPED.to_csv(index=False, na_rep="NA", quoting=csv.QUOTE_ALL), {"missing": "NA"}),
         (GAPPED.to_csv(index=False, na_rep=" Null "), {}),
         (GAPPED.to_csv(index=False, sep=" "), {}),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_gaps_are_left_out_however_they_are_marked(content, options, fit_text):
     assert_same(fit_text(content, **options), mcqr_dist.fit(GAPPED, FORMULA))

@@ -90,7 +90,7 @@ class Cells:
                 raise InputError(f"{self.name} holds {values.type}, which is not a number.") from error
             numbers = self._spelt_numbers(values)
         # The mark -200 also stands for -200.0.
-        marks = [mark.replace(self.notation.decimal or ".", ".") for mark in self.notation.missing]
+        marks = [mark.lower().replace(self.notation.decimal or ".", ".") for mark in self.notation.missing]
         if codes := [float(mark) for mark in marks if re.match(_NUMBER, mark)]:
             precision = np.float32 if pa.types.is_float32(values.type) else np.float64
             return np.where(np.isin(numbers, np.array(codes, precision)), np.nan, numbers)
