@@ -19,6 +19,11 @@ def uniform(keys: Integers, *salts: int | Integers) -> Floats:
     return ((mix(keys, *salts) >> np.uint64(12)).astype(np.int64) + 0.5) * 2.0**-52
 
 
+def generic_direction(size: int) -> Floats:
+    """Weights under which different rows have different sums, even rows of whole numbers."""
+    return np.sin(np.arange(1.0, size + 1))
+
+
 def rounded(values: Floats, bits: int) -> Integers:
     """Numbers as keys that rounding error does not change. The offset keeps round numbers off the boundaries."""
     return np.floor(values * 2**bits + 0.37).astype(np.int64)

@@ -59,3 +59,8 @@ def outlier_cells(outliers: Sequence["Outlier"]) -> list[list[str]]:
         figures = (item["residuals"][item["response"]], round(item["rank"], 4), item["distance"])
         rows.append([*map(shown, (*words, *figures, *list(item["values"].values())[:12]))])
     return rows
+
+
+def listed(names: list[str], most: int = 6) -> str:
+    """The first few names, and a count of the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

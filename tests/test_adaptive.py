@@ -58,9 +58,8 @@ def test_a_round_matching_has_the_derivatives_of_its_value():
     point = rng.normal(size=10) / 3
     here, matching = evaluate(point)
     found = np.array([evaluate(point + step)[0] - evaluate(point - step)[0] for step in 1e-6 * np.eye(10)]) / 2e-6
-    prices, cross, slopes, _ = matching.curvature(weights, z)
     assert found[:, 0] == pytest.approx(here[1:], abs=1e-6)
-    assert found[:, 1:] == pytest.approx(np.block([[slopes, cross], [cross.T, prices]]), abs=1e-6)
+    assert found[:, 1:] == pytest.approx(matching.curvature(weights, z).hessian, abs=1e-6)
     assert matching.coupling.shares.reshape(80, 4) @ simplex(3) == pytest.approx(matching.tally.matched.T)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.data.factors import Factor
-from mcqr_dist.execution.passes import Search
-from mcqr_dist.inference.sandwich import Sandwich, sandwich
+from mcqr_dist.inference.sandwich import Sandwich
+from mcqr_dist.inference.summary import Inspection
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.design import invert_gram
 from mcqr_dist.model.effects import Absorption, absorb
@@ -18,6 +18,7 @@ from mcqr_dist.model.problem import Problem, prepare
 from mcqr_dist.model.screening import Screen
 from mcqr_dist.model.terms import MAX_JOINT
 from mcqr_dist.options import FitOptions, has_own_reference
+from mcqr_dist.progress import Progress
 from mcqr_dist.results.building import build_fit
 from mcqr_dist.results.effects import saved_factor
 from mcqr_dist.results.fit import Fit
@@ -37,7 +38,9 @@ def fit_with_effects(dataset: Dataset, options: FitOptions) -> tuple[Fit, Proble
         absorption.dataset, _with_few_points(options, len(dataset.source.responses)), floors=absorption.floors
     )
     problem, solution, effects = solve_with_effects(absorption, problem)
-    fit = build_fit(absorption.dataset, problem, solution, _without_intercept(sandwich(problem, solution)), options)
+    dataset.report(Progress("standard errors"))
+    errors, summary = Inspection(problem).finish(solution)
+    fit = build_fit(absorption.dataset, problem, solution, _without_intercept(errors), summary, options)
 
     centre, absorbed = _normalised(absorption.census, _in_data_units(absorption, problem, fit.coef, effects))
     intercept = fit.intercept + centre
@@ -54,8 +57,7 @@ def fit_with_effects(dataset: Dataset, options: FitOptions) -> tuple[Fit, Proble
     return fit, problem, solution
 
 
-def _without_intercept(inference: Search[Sandwich]) -> Search[Sandwich]:
-    errors = yield from inference
+def _without_intercept(errors: Sandwich) -> Sandwich:
     first = np.arange(len(errors.withheld)) == 0
     each = np.tile(first, len(errors.std_error))
     return errors._replace(

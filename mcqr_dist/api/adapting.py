@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from mcqr_dist.errors import InputError
-from mcqr_dist.execution.passes import known
 from mcqr_dist.files import plain
 from mcqr_dist.inference.agreement import Agreement, agreement
 from mcqr_dist.inference.calibration import deferred_transport
+from mcqr_dist.inference.summary import summarise
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.terms import Term
@@ -43,7 +43,8 @@ def fit_adaptively(
         solution = replace(solution, status=status, passes=passes, history=first.history + solution.history)
     dataset.report(Progress("standard errors"))
     found = agreement((first_problem, first), (problem, solution))
-    fit = build_fit(dataset, problem, solution, known(found.errors), options)
+    [summary] = problem.rows.unrecorded().run([summarise(problem, solution)])
+    fit = build_fit(dataset, problem, solution, found.errors, summary, options)
     adaptive = {
         "references": [_saved(term, share) for term, share in zip(problem.terms, asymmetry, strict=True)],
         "gaussian_coef": found.coef,

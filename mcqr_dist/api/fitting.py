@@ -12,12 +12,12 @@ from mcqr_dist.data.rows import REGRESSION, SELECTION
 from mcqr_dist.errors import MCQRWarning
 from mcqr_dist.execution.placement import runner_at
 from mcqr_dist.files import PathLike, checkpoint_folder, guard_output
-from mcqr_dist.inference.sandwich import sandwich
+from mcqr_dist.inference.summary import Inspection
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem, prepare
 from mcqr_dist.model.terms import own_reference
 from mcqr_dist.options import FitOptions, fit_options, has_own_reference, is_adaptive
-from mcqr_dist.progress import Listener, silent
+from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.results.building import build_fit
 from mcqr_dist.results.fit import Fit
 from mcqr_dist.results.selecting import as_selected
@@ -98,16 +98,17 @@ def opened(
 def fit_dataset(dataset: Dataset, options: FitOptions) -> tuple[Fit, Problem, Solution]:
     if dataset.source.origin.factors:
         return fit_with_effects(dataset, options)
-    if is_adaptive(options):
+    if adaptive := is_adaptive(options):
         require_room_to_adapt(len(dataset.source.responses), len(dataset.source.covariates))
-    problem = prepare(dataset, options)
-    solution = solve(problem, None, dataset.report)
-    if problem.spans_two_clusters(solution.slopes):
-        problem = prepare(dataset, options, correlated=False)
-        solution = solve(problem, None, dataset.report)
-    if is_adaptive(options):
+    for correlated in (True, False):
+        inspection = Inspection(problem := prepare(dataset, options, correlated=correlated))
+        solution = solve(problem, None, dataset.report, None if adaptive else inspection.board)
+        if not problem.spans_two_clusters(solution.slopes):
+            break
+    if adaptive:
         return fit_adaptively(dataset, problem, solution, options)
-    return build_fit(dataset, problem, solution, sandwich(problem, solution), options), problem, solution
+    dataset.report(Progress("standard errors"))
+    return build_fit(dataset, problem, solution, *inspection.finish(solution), options), problem, solution
 
 
 def announced(result: Fit) -> Fit:

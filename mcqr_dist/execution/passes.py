@@ -54,14 +54,8 @@ def ask(query: Callable[[T], R]) -> Search[R]:
     return answer
 
 
-def known(result: R) -> Search[R]:
-    """The search of no pass."""
-    yield from ()
-    return result
-
-
 @dataclass(frozen=True)
-class _Several:
+class Several:
     """Queries that are answered in one pass. A partition with no rows adds nothing to them."""
 
     queries: Sequence[Query]
@@ -86,8 +80,30 @@ def together(searches: Sequence[Search[R]], after_pass: Callable[[], None] = lam
             after_pass()
         if not queries:
             return [results[number] for number in range(len(searches))]
-        answers = dict(zip(queries, (yield _Several(list(queries.values()))), strict=True))
+        answers = dict(zip(queries, (yield Several(list(queries.values()))), strict=True))
         started = True
+
+
+class Passenger(Generic[R]):
+    """A search that is answered on the passes that others make."""
+
+    def __init__(self, search: Search[R]) -> None:
+        self._search = search
+        self.query: Query | None = None
+        self.take(None)
+
+    def take(self, answer: object) -> None:
+        try:
+            self.query = self._search.send(answer)
+        except StopIteration as end:
+            self.query, self._result = None, end.value
+
+    def rest(self) -> Search[R]:
+        """What is left of the search."""
+        while self.query is not None:
+            self.take((yield self.query))
+        result: R = self._result
+        return result
 
 
 @dataclass(frozen=True)
@@ -96,6 +112,7 @@ class Passes(Generic[T]):
 
     rows: T | Partitions[T]
     journal: Journal | None = None
+    passenger: Passenger[Any] | None = None  # its answers are not checkpointed
 
     def map(self, function: Callable[[T], R]) -> "Passes[R]":
         return Passes(self.rows.map(function) if isinstance(self.rows, Partitions) else function(self.rows))
@@ -106,7 +123,7 @@ class Passes(Generic[T]):
 
     def total(self, query: Callable[[T], R]) -> R:
         """The query's sum over the rows."""
-        answer: R = self._total(_Several([query]))[0]
+        answer: R = self._total(Several([query]))[0]
         return answer
 
     def run(self, searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> list[R]:
@@ -120,4 +137,8 @@ class Passes(Generic[T]):
             answer = self._total(query) if self.journal is None else self.journal.answer(query, self._total)
 
     def _total(self, query: Query) -> Any:
+        if self.passenger is not None and self.passenger.query is not None:
+            answer, other = self.unrecorded()._total(Several([query, self.passenger.query]))
+            self.passenger.take(other)
+            return answer
         return self.rows.total(query) if isinstance(self.rows, Partitions) else query(self.rows)

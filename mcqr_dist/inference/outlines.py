@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.randomness import generic_direction
 from mcqr_dist.transport.exact import match_block
 from mcqr_dist.transport.ranks import TransportMap, cell_of, fit_cells
 
@@ -51,7 +52,7 @@ def can_be_shaped(white: Floats, points: Floats) -> bool:
 
     A value that is more common than a cell lies on the edge between cells, where its image would be arbitrary.
     """
-    n, marks = white.shape[1], np.sin(np.arange(1.0, len(white) + 1)) @ white
+    n, marks = white.shape[1], generic_direction(len(white)) @ white
     counts = np.unique(marks.round(7), return_counts=True)[1]
     return bool(n >= _ROWS_FOR_A_SHAPE and counts.max() <= max(2, n / len(points)))
 

@@ -42,7 +42,7 @@ class Sandwich(NamedTuple):
         return self.group_counts[0] if self.group_counts else None
 
 
-class _Meats(NamedTuple):
+class Meats(NamedTuple):
     """A meat and its correction for each grouping: one, or A, B and their cells."""
 
     meats: list[Floats]
@@ -54,17 +54,19 @@ class _Meats(NamedTuple):
 
 
 def infer(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Sandwich:
-    return problem.rows.unrecorded().run([sandwich(problem, solution, jackknife=jackknife)])[0]
-
-
-def sandwich(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Search[Sandwich]:
     """Without `jackknife` the scores are squared as they are under a fixed scale, which is how refits scatter."""
-    projections, curvatures = zip(*(wide.schur_complement for wide in solution.wide), strict=True)
-    query = BreadQuery.of(problem, solution)
-    scorer = TransportScorer(
-        query, list(projections), Rescaling.of(problem.sample, query.prices) if jackknife else None
-    )
-    found = yield from _meats(problem, scorer, jackknife)
+    [found] = problem.rows.unrecorded().run([square_scores(problem, solution, jackknife=jackknife)])
+    return sandwich(problem, solution, found, jackknife=jackknife)
+
+
+def square_scores(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Search[Meats]:
+    query, projections = BreadQuery.of(problem, solution), [wide.schur_complement[0] for wide in solution.wide]
+    rescaling = Rescaling.of(problem.sample, query.prices) if jackknife else None
+    return _meats(problem, TransportScorer(query, projections, rescaling), jackknife)
+
+
+def sandwich(problem: Problem, solution: Solution, found: Meats, *, jackknife: bool = True) -> Sandwich:
+    curvatures = [wide.schur_complement[1] for wide in solution.wide]
     assert found.bread is not None
     errors = _sandwich(problem, found, bread(problem, solution, found.bread, curvatures), jackknife)
     # In an exact fit, what is left is floating-point error, which does not average out.
@@ -123,16 +125,16 @@ def groupings(problem: Problem) -> list[Grouping]:
     return [] if problem.sample.groups is None else [Grouping((0,))]
 
 
-def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> Search[_Meats]:
+def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> Search[Meats]:
     terms, ways, n = _terms(problem), groupings(problem), problem.moments.n_rows
     terms /= np.hypot.reduce(terms, axis=1, keepdims=True)
     if not ways:
         (meat, light, heavy), sums, neighbours, leverage = yield from ask(RowQuery(scorer, terms, jackknife))
-        return _Meats([meat], [correction(light, heavy, len(terms))], [], sums, _serial(neighbours), leverage)
+        return Meats([meat], [correction(light, heavy, len(terms))], [], sums, _serial(neighbours), leverage)
     survey, d = (yield from ask(_SurveyQuery(scorer, ways))), len(problem.pilot.centre)
     design = WhitenedTerms.of(survey.products, terms, problem.crossing_share > 0)
     cells = int(np.clip(_PAGE_SHARE * n * (d + len(terms)), *_PAGE_CELLS))
-    found = _Meats([], [], [], survey.bread, 0.0, survey.leverage)
+    found = Meats([], [], [], survey.bread, 0.0, survey.leverage)
     for way, pieces in zip(ways, survey.pieces, strict=True):
         pages = 1 + pieces * unit_width(d, len(terms) - 1) // cells
         (meat, light, heavy), count = yield from squares_by(way, scorer, design, pages, cells, jackknife)
@@ -155,7 +157,7 @@ def _require_groups(count: int, n_rows: int) -> None:
         )
 
 
-def _sandwich(problem: Problem, found: _Meats, moves: Floats, jackknife: bool) -> Sandwich:
+def _sandwich(problem: Problem, found: Meats, moves: Floats, jackknife: bool) -> Sandwich:
     """`moves` (d, 1 + p, d·p + d) takes a sum of scores to the whitened centres and slopes."""
     d, n_terms, size = moves.shape
     influence = np.tensordot(problem.pilot.colour(), _terms(problem) @ moves, 1).reshape(size, size)

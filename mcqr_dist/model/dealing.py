@@ -11,7 +11,7 @@ from mcqr_dist.data.rows import Rows
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.model.design import Moments
 from mcqr_dist.model.pilot import Residuals
-from mcqr_dist.randomness import mix, rounded, uniform
+from mcqr_dist.randomness import generic_direction, mix, rounded, uniform
 
 _KEY_BITS = 18  # coarse enough that a change of units moves a key once in ten million rows
 
@@ -28,7 +28,7 @@ class _Range:
 def keyed_by_content(rows: Partitions[Rows], moments: Moments, seed: int) -> Partitions[Rows]:
     """Replace each row's number by a hash of its rounded, unit-free values."""
     spread = np.sqrt(np.diag(moments.x_scatter) / moments.weight)
-    direction = np.sin(np.arange(1.0, len(spread) + 1)) / np.where(spread > 0, spread, np.inf)
+    direction = generic_direction(len(spread)) / np.where(spread > 0, spread, np.inf)
     return rows.map(partial(_keyed, rows.total(_range), moments.x_mean, direction, seed))
 
 

@@ -14,7 +14,7 @@ from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.kernels import kernel, line_of
 from mcqr_dist.products import gram, inner
 from mcqr_dist.quantiles import Quantiles
-from mcqr_dist.randomness import mix, uniform
+from mcqr_dist.randomness import generic_direction, mix, uniform
 
 _RIDGE = 1e-11  # on a unit diagonal: enough to factor a singular matrix of 1,000 columns
 _SINGULAR = 1e-14  # the share of a column's variance that is rounding error
@@ -232,7 +232,7 @@ class Columns:
 
     def marks(self) -> Floats:
         """One number for each row that tells rows with different covariates apart."""
-        return np.sin(np.arange(1.0, len(self.z) + 1)) @ self.z
+        return generic_direction(len(self.z)) @ self.z
 
     def normalised(self) -> Self:
         """The same rows as a data set of their own."""

@@ -22,12 +22,12 @@ from mcqr_dist.kernels import kernel
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.design import invert_gram
 from mcqr_dist.model.panel import LevelCounts, Panel, Valued, count_nested, deal_by_level, starts_of, take_census
-from mcqr_dist.model.redundancy import listed
 from mcqr_dist.model.resolution import SCALES_PER_ATOM, Floors, Marginals, Resolution
 from mcqr_dist.model.sweeping import LevelWeights, level_sums, shared_effects, swept
 from mcqr_dist.options import ModelOptions, is_adaptive
 from mcqr_dist.progress import Progress
-from mcqr_dist.randomness import uniform
+from mcqr_dist.randomness import generic_direction, uniform
+from mcqr_dist.text import listed
 
 V = TypeVar("V", bound=Valued)
 
@@ -147,7 +147,7 @@ def _drawn(chance: float, panel: Panel) -> Floats:
 def _steps(sample: Floats, p: int) -> Floats:
     """The spacing of each rounded response, which the sweep will hide."""
     spread = np.ptp(sample[:, :p], axis=0)
-    marks = sample[:, :p] @ (np.sin(np.arange(1.0, p + 1)) / np.where(spread > 0, spread, np.inf))
+    marks = sample[:, :p] @ (generic_direction(p) / np.where(spread > 0, spread, np.inf))
     return Resolution.of(sample[:, p:].T, marks, np.full(len(sample), 1 / len(sample))).step
 
 

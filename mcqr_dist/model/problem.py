@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -213,7 +213,8 @@ def _whitened_and_screened(
 ) -> tuple[Residuals, Residuals]:
     """Whiten centred rows, and then weigh them. Without `both`, the second result is made out of the first."""
     (z, squares), (y, norms, stretch) = whiten(basis.whitener, rows.z), pilot.residuals(rows.z, rows.y)
-    white = Residuals(**vars(rows) | {"z": z, "y": y, "squares": squares}, stretch=stretch)
+    given: dict[str, Any] = vars(rows) | {"z": z, "y": y, "squares": squares}
+    white = Residuals(**given, stretch=stretch)
     if screen is None:
         return white, white
     kept, fading, _ = screen.weigh(rows.z, screen.measure(rows.z, norms))

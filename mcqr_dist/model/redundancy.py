@@ -13,6 +13,7 @@ from mcqr_dist.errors import RankError
 from mcqr_dist.model.design import Columns, design_gram
 from mcqr_dist.model.resolution import Marginals
 from mcqr_dist.saved import SavedEncoding
+from mcqr_dist.text import listed
 
 _COLLINEAR = 1e-12  # the share of a covariate's variance that the earlier ones must leave unexplained
 _PART = 1e-5  # of the largest, for a covariate to count among those that determine another
@@ -105,8 +106,3 @@ def _refusal(causes: dict[str, list[str]]) -> RankError:
         f"Collinear covariates: {name} is a linear function of {listed(others)} and the intercept. "
         "Leave one of them out."
     )
-
-
-def listed(names: list[str], most: int = 6) -> str:
-    """The first few names, and a count of the rest."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

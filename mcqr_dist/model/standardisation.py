@@ -20,6 +20,7 @@ from mcqr_dist.model.pilot_steps import LEVEL, SOFTENING, Equations, PilotSums, 
 from mcqr_dist.model.resolution import Marginals, Resolution
 from mcqr_dist.model.screening import Counts, Screen, ScreenSums, Verdict
 from mcqr_dist.model.terms import COARSE_STEP
+from mcqr_dist.randomness import generic_direction
 
 _ROWS_FOR_SHAPE = 5  # for each parameter of a response; with fewer, the responses are only scaled
 _ROWS_FOR_SCREEN = 1.5  # for each coefficient of a response, beyond the first ten
@@ -72,7 +73,7 @@ def standardise(
     times smaller than usual the slopes' variance may be.
     """
     (sample, larger), (d, p) = samples, (len(samples[0].y), len(samples[0].z))
-    marks = np.sin(np.arange(1.0, p + 1)) / marginals.spread @ sample.z
+    marks = generic_direction(p) / marginals.spread @ sample.z
     resolution = Resolution.of(sample.y, marks, sample.weights, least_step)
     pilot = PilotFit(resolution.median, np.zeros((d, p)), np.diag(1 / resolution.spread))
     screen = Screen.first(pilot, marginals, n) if screened and n - 10 >= _ROWS_FOR_SCREEN * (p + 1) else None

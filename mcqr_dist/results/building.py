@@ -8,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mcqr_dist.execution.passes import Search
 from mcqr_dist.files import plain
 from mcqr_dist.inference.calibration import deferred_transport
 from mcqr_dist.inference.sandwich import Sandwich
-from mcqr_dist.inference.summary import summarise
+from mcqr_dist.inference.summary import Summary
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.terms import splits_coarse_responses
 from mcqr_dist.options import FitOptions, WhereOptions, column_list, declared, has_own_reference
-from mcqr_dist.progress import Progress
 from mcqr_dist.results.fit import Fit
 from mcqr_dist.results.record import SavedTerm
 from mcqr_dist.results.reporting_errors import error_fields, error_notes
@@ -34,12 +32,8 @@ _NOTED_ATOM = 0.2  # of the rows; from about here the smoothing is wider than th
 
 
 def build_fit(
-    dataset: Dataset, problem: Problem, solution: Solution, inference: Search[Sandwich], options: FitOptions
+    dataset: Dataset, problem: Problem, solution: Solution, errors: Sandwich, summary: Summary, options: FitOptions
 ) -> Fit:
-    """The `inference` shares its first pass with the summary of the rows."""
-    dataset.report(Progress("standard errors"))
-    searches: list[Search[Any]] = [inference, summarise(problem, solution)]
-    errors, summary = problem.rows.unrecorded().run(searches)
     source, origin, moments = dataset.source, dataset.source.origin, problem.moments
     estimates = problem.in_data_units(solution.slopes, solution.centre)
     certificates = np.array([term.certificate for term in solution.terms])

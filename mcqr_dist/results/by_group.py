@@ -10,9 +10,9 @@ import numpy as np
 from mcqr_dist.data.rows import label_of
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, plain, write_text
-from mcqr_dist.model.redundancy import listed
 from mcqr_dist.results import layout, tables
 from mcqr_dist.results.fit import Fit
+from mcqr_dist.text import listed
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,9 +7,9 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.inference.intervals import normal_interval
 from mcqr_dist.inference.sandwich import Sandwich
 from mcqr_dist.model.problem import Problem
-from mcqr_dist.model.redundancy import listed
 from mcqr_dist.results.record import SavedErrors
 from mcqr_dist.results.uncertainty import uncertainty_fields
+from mcqr_dist.text import listed
 
 _NAMED = 3  # of the terms that one note is about
 _FEW_DEGREES = 20

@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.kernels import kernel
+from mcqr_dist.randomness import generic_direction
 
 Matrix: TypeAlias = Floats | csr_array
 
@@ -87,7 +88,7 @@ class Scaling(NamedTuple):
 
     def marks(self, x: Matrix) -> Floats:
         """One number for each row, free of the columns' units, that tells different rows apart."""
-        direction = np.sin(np.arange(1.0, x.shape[1] + 1)) * self.inverse_scales()
+        direction = generic_direction(x.shape[1]) * self.inverse_scales()
         return x @ direction - self.centres @ direction
 
     def clipped(self, x: Matrix) -> Matrix:

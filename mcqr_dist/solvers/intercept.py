@@ -1,20 +1,24 @@
 """The intercept: the loss ignores shifts, so it is a separate spatial median of the whitened residuals."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.journal import journalled
-from mcqr_dist.execution.passes import Search, ask, in_slabs, together
+from mcqr_dist.execution.passes import Search, Several, ask, in_slabs, together
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
-from mcqr_dist.model.problem import InterceptTerm
+from mcqr_dist.model.problem import InterceptTerm, Problem
 from mcqr_dist.products import gram, less_product
-from mcqr_dist.solvers.newton import Evaluation, minimise
+from mcqr_dist.solvers.newton import Evaluation, minimise, solve_positive
+from mcqr_dist.solvers.semidual import PriceQuery
 from mcqr_dist.solvers.stopping import Status, worst
 
+R = TypeVar("R")
+
+_SAMPLE_SOFTENING = 0.1  # whitened; under less, a sample would say little of how the slopes drag a median
 _LEAST_TOL = 1e-7  # the gradient is lost in rounding error below this
 _MAX_PASSES = 200  # it takes under twenty, and `max_passes` is for the slopes
 
@@ -101,7 +105,59 @@ def _median(
         return Evaluation(centre, sums.value / unit, sums.gradient / unit, sums.hessian / unit, None)
 
     def done(here: Evaluation[None]) -> bool:
-        return float(np.sqrt(n * k) * unit**2 * np.linalg.norm(here.gradient)) <= max(tol, _LEAST_TOL)
+        return _is_centred(location, here.gradient * unit, n, tol)
 
     end, status = yield from minimise(evaluate, start, np.eye(k) / np.sqrt(k) / unit**2, done, _MAX_PASSES)
     return end.point, status
+
+
+def _is_centred(location: InterceptTerm, gradient: Floats, n: float, tol: float) -> bool:
+    size = np.sqrt(n * len(gradient)) * max(1.0, location.softening) * np.linalg.norm(gradient)
+    return bool(size <= max(tol, _LEAST_TOL))
+
+
+class Follower:
+    """Takes a Newton step for the intercept on each pass of the slopes, so that it seldom needs one of its own."""
+
+    def __init__(self, problem: Problem, slopes: Floats) -> None:
+        self._problem, self._slopes = problem, slopes.copy()
+        self._last: list[tuple[LocationQuery, LocationSums]] = []
+
+    def behind(self, search: Search[R]) -> Search[R]:
+        """The same search of several terms' prices, with the intercept's query added to each pass."""
+        answer = None
+        while True:
+            try:
+                prices = cast(Several, search.send(answer))
+            except StopIteration as end:
+                return cast(R, end.value)
+            for query in cast(list[PriceQuery], prices.queries):
+                self._slopes[query.term.columns] = query.slopes
+            slopes, centre = self._slopes.copy(), self.centre(self._slopes)
+            queries = [LocationQuery(at, slopes[at.columns], centre[at.columns]) for at in self._problem.locations]
+            answer, sums = yield Several([prices, Several(queries)])
+            self._last = list(zip(queries, sums, strict=True))
+
+    def centre(self, slopes: Floats) -> Floats:
+        """Where the intercept should be under these slopes."""
+        if not self._last:
+            return np.zeros(len(slopes))
+        centres, sample = [], self._problem.sample
+        for query, sums in self._last:
+            softer = query.location._replace(softening=max(query.location.softening, _SAMPLE_SOFTENING))
+            before = replace(query, location=softer)(sample)
+            after = LocationQuery(softer, slopes[softer.columns], query.centre)(sample)
+            drag = solve_positive(before.hessian, after.gradient - before.gradient)
+            centres.append(query.centre - solve_positive(sums.hessian, sums.gradient) - drag)
+        return np.concatenate(centres)
+
+    def finish(self, slopes: Floats) -> Search[tuple[Floats, Status]]:
+        """As `find_centre`, under the final slopes."""
+        locations, n, tol = self._problem.locations, self._problem.n_effective, self._problem.options["tol"]
+        if all(
+            np.array_equal(query.slopes, slopes[query.location.columns])
+            and _is_centred(query.location, sums.gradient, n, tol)
+            for query, sums in self._last
+        ):
+            return np.concatenate([query.centre for query, _ in self._last]), "converged"
+        return (yield from find_centre(locations, slopes, self.centre(slopes), n, tol))

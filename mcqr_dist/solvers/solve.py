@@ -1,23 +1,23 @@
-"""Solving a problem: start from an exact block and samples, then finish by shared prices or by exact blocks."""
+"""Solving a problem: start from samples, then finish by shared prices or by exact blocks."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.execution.passes import Passes, Search
+from mcqr_dist.execution.passes import Passenger, Passes, Search, together
 from mcqr_dist.model.pilot import CLIP, Residuals
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.smoothing import Smoothing, for_errors, for_estimate
 from mcqr_dist.progress import Listener, Progress, silent
 from mcqr_dist.solvers.bundle import BlockQuery, match_blocks
 from mcqr_dist.solvers.continuation import continuation
-from mcqr_dist.solvers.intercept import find_centre
+from mcqr_dist.solvers.intercept import Follower, find_centre
 from mcqr_dist.solvers.semidual import PriceQuery, SmoothedSolution
 from mcqr_dist.solvers.stopping import Status, StoppingRule, TermSolution, worst
 from mcqr_dist.transport.radial import radial_prices
@@ -38,6 +38,9 @@ _MOST_NEIGHBOURS = 30  # caps the first guess at a price's curvature
 # The curvature is taken within n/_ROUGH_ROWS standard errors of the optimum, between these bounds: the fewer the
 # rows, the more it depends on just where it is taken.
 _ROUGH_ROWS, _ROUGH_TOLS = 1e5, (0.001, 1.0)
+# With this many rows and values, a read costs more than the work on it, and other searches share the slopes' passes.
+_MANY_ROWS, _MANY_VALUES = 1e6, 3e7
+_NEAR = 3.0  # times the sample's standard errors: where the first pass over all rows should find the sample's solution
 _FINER = 0.05  # but no closer than this times tol. At 200 rows, stopping at tol itself moved an error by 2%.
 
 
@@ -59,21 +62,31 @@ class Solution:
         return np.vstack([term.slopes for term in self.terms])
 
 
-def solve(problem: Problem, start: Solution | None = None, listener: Listener = silent) -> Solution:
+def solve(
+    problem: Problem,
+    start: Solution | None = None,
+    listener: Listener = silent,
+    board: Callable[[Solution], Passenger[Any]] | None = None,
+) -> Solution:
     """Minimise each term of the loss, and then find the intercept.
 
     `start` is the solution of a problem with the same pilot and shapes, such as one with other row weights or
-    reference points. Without it, the search starts from samples.
+    reference points. Without it, the search starts from samples. On very many rows, `board` is given a solution that
+    is near the final one, and the search that it returns shares the passes that remain.
     """
-    stages, options, n = Stages(listener), problem.options, problem.n_effective
+    stages, options, n, rows = Stages(listener), problem.options, problem.n_effective, problem.rows
     tol = options["tol"] / np.sqrt(len(problem.terms))
     rules = [StoppingRule(term, n, tol, options["max_passes"]) for term in problem.terms]
     starts = _from_samples(problem, rules, stages) if start is None else start.wide
-    wide = stages.run(PRICES, problem.rows, partial(_widely, problem), rules, starts)
+    if board is not None and _is_huge(problem):
+        stages.follower = Follower(problem, _slopes_of(starts))
+        starts = [end.stepped() for end in stages.run(PRICES, rows, partial(_nearly, problem), rules, starts)]
+        centre = stages.follower.centre(_slopes_of(starts))
+        near = Solution([end.solution for end in starts], [], starts, centre, "out of passes", 0, [])
+        rows = replace(rows, passenger=board(near))
+    wide = stages.run(PRICES, rows, partial(_widely, problem), rules, starts)
     shared = [at for at, term in enumerate(problem.terms) if not problem.is_exact(term)]
-    ends = dict(
-        zip(shared, stages.run(PRICES, problem.rows, partial(_narrowly, problem), rules, wide, shared), strict=True)
-    )
+    ends = dict(zip(shared, stages.run(PRICES, rows, partial(_narrowly, problem), rules, wide, shared), strict=True))
     smoothings = [ends[at].smoothing if at in ends else Smoothing(0.0) for at in range(len(rules))]
     finished = {at: end.solution for at, end in ends.items()}
     if problem.blocks is not None:
@@ -84,10 +97,11 @@ def solve(problem: Problem, start: Solution | None = None, listener: Listener = 
     listener(Progress("intercept"))
     slopes = np.vstack([term.slopes for term in terms])
     guess = np.zeros(len(slopes)) if start is None else start.centre
-    [(centre, centred)] = problem.rows.run([find_centre(problem.locations, slopes, guess, n, options["tol"])])
+    centring = find_centre(problem.locations, slopes, guess, n, options["tol"])
+    [(centre, centred)] = rows.run([stages.follower.finish(slopes) if stages.follower else centring])
     # Far residuals were clipped around the pilot, which is harmless only while the fit stays near it.
-    near = np.abs(slopes).max(initial=0.0) < CLIP / 100 or not problem.sample.stretch.any()
-    status = worst(*(term.status for term in terms), centred, "converged" if near else "far from the pilot")
+    harmless = np.abs(slopes).max(initial=0.0) < CLIP / 100 or not problem.sample.stretch.any()
+    status = worst(*(term.status for term in terms), centred, "converged" if harmless else "far from the pilot")
     return Solution(
         terms, smoothings, wide, centre, status, stages.passes[PRICES] + stages.passes[BLOCKS], stages.history
     )
@@ -100,6 +114,7 @@ class Stages:
     listener: Listener
     history: list[Progress] = field(default_factory=list)
     passes: Counter[str] = field(default_factory=Counter)
+    follower: Follower | None = None
 
     def run(
         self,
@@ -121,11 +136,22 @@ class Stages:
 
         chosen = range(len(rules)) if only is None else only
         searches = [search(replace(rules[at], callback=partial(moments.__setitem__, at)), starts[at]) for at in chosen]
-        return rows.run(searches, report)
+        if self.follower is None:
+            return rows.run(searches, report)
+        return rows.run([self.follower.behind(together(searches, report))])[0]
+
+
+def _is_huge(problem: Problem) -> bool:
+    n, (d, p) = problem.moments.n_rows, problem.pilot.slopes.shape
+    return problem.blocks is None and n >= _MANY_ROWS and n * (d + p) >= _MANY_VALUES
+
+
+def _slopes_of(solutions: list[SmoothedSolution]) -> Floats:
+    return np.vstack([found.solution.slopes for found in solutions])
 
 
 def _from_samples(problem: Problem, rules: list[StoppingRule], stages: Stages) -> list[SmoothedSolution]:
-    """Prices from one exact block, and then rough fits on growing subsamples."""
+    """First prices, and then rough fits on growing subsamples."""
     sample, seed = problem.sample, problem.options["seed"]
     p, m = len(sample.z), max(term.size for term in problem.terms)
     bare = replace(sample, z=sample.z[:0], squares=np.zeros(len(sample)))
@@ -146,7 +172,7 @@ def _first_prices(rule: StoppingRule, sample: Residuals, seed: int) -> SmoothedS
     prices = radial_prices(rows.y[term.columns], rows.weights, term.points)
     if term.dim > 1:
         mass = PriceQuery(term, slopes, prices, for_errors(term, len(rows))).couple(rows)[1].mass
-        if replace(rule, n=1 / (rows.weights @ rows.weights)).imbalance(mass) > _UNEVEN:
+        if replace(rule, n=1 / float(rows.weights @ rows.weights)).imbalance(mass) > _UNEVEN:
             prices = BlockQuery(term, slopes, prices, 4 * _PILOT_ROWS)(rows.thinned(min(m, _PILOT_ROWS), seed)).prices
     metric = np.eye(m) * (min(m ** (2 / term.dim), _MOST_NEIGHBOURS) / m)  # roughly the curvature of Gaussian noise
     return SmoothedSolution(TermSolution(slopes, prices), Smoothing(np.inf), np.inf, metric, metric)
@@ -162,6 +188,12 @@ def _roughly(n: int, p: int, rule: StoppingRule, start: SmoothedSolution) -> Sea
     """Solve a subsample of `n` rows to within its own standard errors."""
     rough = replace(rule, n=n, tol=1.0, max_passes=_RUNG_PASSES)
     return continuation(rough, _with_covariates(start, p), for_errors(rule.term, n), other_rows=True)
+
+
+def _nearly(problem: Problem, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
+    """Usually one pass, after which a Newton step comes within about a standard error."""
+    tol = _NEAR * math.sqrt(rule.n / len(problem.sample) * max(start.solution.slopes.size, 1))
+    return continuation(replace(rule, tol=tol), start, for_errors(rule.term, problem.n_distinct), other_rows=True)
 
 
 def _widely(problem: Problem, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:

@@ -44,7 +44,22 @@ def cell_of(residuals: Floats, points: Floats, prices: Floats) -> Integers:
         run = np.ascontiguousarray(residuals[:, start : start + size])
         coupling = assign(run, np.full(run.shape[1], 1e-12), points, prices)
         cells[start : start + size] = coupling.targets[coupling.starts[:-1]]
+        edge = np.flatnonzero(np.diff(coupling.starts) == 2)
+        cells[start + edge] = _side_of_edge(run[:, edge], points, prices)
     return cells
+
+
+def _side_of_edge(residuals: Floats, points: Floats, prices: Floats) -> Integers:
+    """Exact prices leave some rows on the edge of two cells. Saved fits' ranks rest on this way of choosing one.
+
+    The scores are added in single precision, as integers of up to 30 bits whose last ones number the points.
+    """
+    gain = 2.0**30 / (np.abs(prices).max() + np.abs(points).max() * np.abs(residuals).sum(axis=0))
+    scores = np.zeros((len(points), len(gain)), np.float32)
+    for left, right in zip((-prices, *points.T), (gain, *residuals * gain), strict=True):
+        scores += np.outer(left.astype(np.float32).astype(float), right.astype(np.float32))
+    bits = (len(points) - 1).bit_length()
+    return np.argmax(scores.astype(np.int64) >> bits << bits | np.arange(len(points))[:, None], axis=0)
 
 
 def fit_cells(residuals: Floats, cell: Integers, points: Floats, prices: Floats) -> TransportMap:

@@ -236,7 +236,7 @@ def _share(
 
 
 @njit(inline="always")
-def _lead(k: int, residuals: Floats, row: int, points: Floats, prices: Floats, j: int, other: int) -> float:
+def _lead(k: int, residuals: Floats, row: np.uint64, points: Floats, prices: Floats, j: int, other: int) -> float:
     lead = prices[other] - prices[j]
     for a in range(k):
         lead += (points[j, a] - points[other, a]) * residuals[a, row]

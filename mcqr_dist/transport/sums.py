@@ -81,10 +81,12 @@ def _tally(
     return matched, weighted, mass, value + gain, slack, gain, spread
 
 
-def fill_scores(coupling: Coupling, matched: Floats, z: Floats, pull: Floats, weights: Floats, out: Floats) -> None:
-    """Write w_i·(matched_i ⊗ z_i - pull·q_i) into the columns of `out` (k·p, n), for pull (k·p, m)."""
-    table = np.zeros((pull.shape[1] + _TILE, len(pull) + -len(pull) % 4))
-    table[: pull.shape[1], : len(pull)] = pull.T
+def fill_scores(
+    coupling: Coupling, matched: Floats, z: Floats, projection: Floats, weights: Floats, out: Floats
+) -> None:
+    """Write w_i·(matched_i ⊗ z_i - K·q_i) into the columns of `out` (k·p, n), for the projection K (k·p, m)."""
+    table = np.zeros((projection.shape[1] + _TILE, len(projection) + -len(projection) % 4))
+    table[: projection.shape[1], : len(projection)] = projection.T
     _fill_scores(*coupling, matched, z, table, weights, out)
 
 
@@ -99,9 +101,9 @@ def _fill_scores(
     weights: Floats,
     out: Floats,
 ) -> None:
-    """`table` has each point's pull, and then room for the mixtures of a tile's shared rows."""
+    """`table` has each point's column of K, and then room for the mixtures of a tile's shared rows."""
     (k, n), p, width = matched.shape, len(z), table.shape[1]
-    places, chosen, pulled = np.empty(_TILE, np.uint32), np.empty(_TILE + 1, np.uint32), np.empty((4, _TILE))
+    places, chosen, nuisance = np.empty(_TILE, np.uint32), np.empty(_TILE + 1, np.uint32), np.empty((4, _TILE))
     for base in range(0, n, _TILE):
         count, shared, own = min(_TILE, n - base), 0, starts[base:]
         for i in range(count):
@@ -121,7 +123,7 @@ def _fill_scores(
         for quad in range(width // 4):
             for i in range(count):
                 for c in range(4):
-                    pulled[c, i] = table[places[i], 4 * quad + c]
+                    nuisance[c, i] = table[places[i], 4 * quad + c]
             for c in range(min(4, k * p - 4 * quad)):
                 a, e = divmod(4 * quad + c, p)
                 line, point, values = (
@@ -130,4 +132,4 @@ def _fill_scores(
                     line_of(z, e, base, _TILE),
                 )
                 for i in range(count):
-                    line[i] = (point[i] * values[i] - pulled[c, i]) * scale[i]
+                    line[i] = (point[i] * values[i] - nuisance[c, i]) * scale[i]

@@ -17,6 +17,7 @@ from mcqr_dist.data.tables.batches import Batch
 from mcqr_dist.data.tables.table import fold, matching
 from mcqr_dist.errors import InputError
 from mcqr_dist.options import MAX_CANDIDATES, MAX_COVARIATES, require_shape
+from mcqr_dist.text import listed
 
 RARE_ROWS = 10
 
@@ -102,9 +103,9 @@ def set_levels(variable: Variable, counts: Counter[str]) -> list[str]:
         levels.sort(key=lambda level: level != found[0])
     variable.levels = levels
     rare = [f"{level} ({counts[level]})" for level in levels if counts[level] < RARE_ROWS]
-    listed = ", ".join(rare[:8]) + (f" and {len(rare) - 8} more" if len(rare) > 8 else "")
     note = (
-        f"Rare levels of {variable.text}, with their rows: {listed}. Their coefficients and intervals are unreliable."
+        f"Rare levels of {variable.text}, with their rows: {listed(rare, 8)}. "
+        "Their coefficients and intervals are unreliable."
     )
     return [note] if rare else []
 
