@@ -4,13 +4,16 @@ from dataclasses import FrozenInstanceError
 
 import numpy as np
 import pytest
+import zarr
 
 import mcqr_dist
 from mcqr_dist.api.fitting import opened
-from mcqr_dist.execution import journal
+from mcqr_dist.data import stores
+from mcqr_dist.execution import journal, runner
 from mcqr_dist.model.problem import prepare
 from mcqr_dist.options import fit_options
 from mcqr_dist.progress import silent
+from mcqr_dist.solvers import solve as solving
 from mcqr_dist.solvers.solve import solve
 from tests.oracles import exact_loss
 from tests.support import draw
@@ -26,7 +29,7 @@ def test_samples_leave_few_passes_over_all_rows():
     assert fit.passes <= 8
 
 
-def test_the_first_exact_block_spares_newton_the_search_for_prices():
+def test_the_first_prices_spare_newton_most_of_the_search():
     fit = mcqr_dist.fit(draw(1500, noise="pareto")[:2], keep_all_rows=True, tol=1)
     assert fit.passes <= 14
 
@@ -71,6 +74,47 @@ def test_rows_of_high_leverage_are_smoothed_so_that_a_rare_level_has_a_curvature
     fit = mcqr_dist.fit((np.c_[rng.normal(size=30_000), np.arange(30_000) < 3], rng.normal(size=(30_000, 2))))
     assert fit.passes < 20
     assert fit.std_error[:, 1].max() < 10 / np.sqrt(3)
+
+
+def counting_reads(monkeypatch):
+    reads, read = [], stores.Member.__getitem__
+    monkeypatch.setattr(runner, "STREAMING_CACHE", 0)
+    monkeypatch.setattr(
+        stores.Member, "__getitem__", lambda own, rows: reads.append((own.name, rows.start)) or read(own, rows)
+    )
+    return lambda: reads.count(("X", 0))
+
+
+def as_if_huge(monkeypatch):
+    monkeypatch.setattr(solving, "_MANY_ROWS", 0)
+    monkeypatch.setattr(solving, "_MANY_VALUES", 0)
+
+
+@pytest.mark.parametrize("d", [1, 2, 5])
+def test_the_intercept_and_the_errors_share_the_passes_over_a_huge_store(d, tmp_path, monkeypatch):
+    x, y, coef = draw(600_000, d=d)
+    y += (y - x @ coef.T + 1) * np.tanh(x[:, :1]) / 2  # so that the slopes drag the intercept
+    group = zarr.open_group(store := tmp_path / "data.zarr")
+    for name, values in (("X", x), ("Y", y)):
+        group.create_array(name, data=values, chunks=(100_000, values.shape[1]))
+    reads = counting_reads(monkeypatch)
+    plain, plain_reads = mcqr_dist.fit(store), reads()
+    as_if_huge(monkeypatch)
+    shared = mcqr_dist.fit(store)
+    assert reads() - plain_reads <= plain_reads - 2
+    assert np.abs((shared.estimates - plain.estimates) / plain.all_std_errors).max() < 0.05
+    assert shared.all_std_errors == pytest.approx(plain.all_std_errors, rel=0.01)
+    assert shared.r_squared == pytest.approx(plain.r_squared, abs=1e-4)
+    assert (shared.converged, shared.n_set_aside) == (True, plain.n_set_aside)
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": np.arange(100_000) // 50}, {"serial": 5}])
+def test_scores_that_were_taken_too_early_are_taken_again(options, monkeypatch):
+    rng = np.random.default_rng(0)
+    data = np.c_[rng.normal(size=100_000), np.arange(100_000) % 20_000 == 0], rng.standard_cauchy((100_000, 2))
+    plain = mcqr_dist.fit(data, **options)
+    as_if_huge(monkeypatch)
+    assert mcqr_dist.fit(data, **options).all_std_errors == pytest.approx(plain.all_std_errors, rel=0.01)
 
 
 def test_a_problem_is_frozen_and_a_warm_start_needs_no_samples():

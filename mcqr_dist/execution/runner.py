@@ -19,7 +19,7 @@ from mcqr_dist.progress import Progress
 T = TypeVar("T")
 Graph = dict[Key, object]
 
-STREAMING_CACHE = 1_200_000_000  # bytes; past this, data that lives in storage is read again on each pass
+STREAMING_CACHE = 500_000_000  # bytes; past this, data that lives in storage is read again on each pass
 
 
 class Runner:

@@ -12,7 +12,7 @@ from mcqr_dist.solvers.stopping import StoppingRule
 
 # These set the number of passes (benchmarks/grid.py), and never the solution.
 _NARROWING = 6.0  # between successive smoothings
-_ROUGH_TOL = 0.05  # on the way
+_ROUGH_TOL, _BLURRED_TOL = 0.05, 0.25  # on the way
 _BULK = 2.0  # the span of the prices within the bulk of whitened residuals
 _MOST_PRICE_ERROR = 0.1  # as a share of the prices' whole span
 
@@ -29,15 +29,15 @@ def continuation(
     start = start.stepped()
     # Any band as wide as that of the standard errors holds enough rows for Newton's method to get there in one go.
     width = max(target.width, min(start.smoothing.width, for_errors(rule.term, rule.n).width))
-    first = target._replace(width=width)
+    first, tol = target._replace(width=width), _ROUGH_TOL
     price_error = float(np.ptp(start.solution.prices)) * min(_MOST_PRICE_ERROR, 1 / np.sqrt(rule.n))
     if other_rows and price_error > _BULK:
-        first = first._replace(floor=target.floor + _NARROWING * price_error)
+        first, tol = first._replace(floor=target.floor + _NARROWING * price_error), _BLURRED_TOL
         start = replace(start, hessian=start.hessian / price_error, metric=start.metric / price_error)
     ratio = (first.width + first.floor) / (target.width + target.floor)
     steps = int(np.ceil(np.log(ratio) / np.log(_NARROWING)))
     minimised = solve_smoothed if start.effects is None else solve_absorbed
-    rough = replace(rule, tol=max(rule.tol, _ROUGH_TOL))
+    rough = replace(rule, tol=max(rule.tol, tol))
     for left in range(steps - 1, 0, -1):
         share = (ratio ** (left / steps) - 1) / (ratio - 1)
         between = Smoothing(*(to + share * (at - to) for at, to in zip(first, target, strict=True)))

@@ -41,6 +41,9 @@ _ROUGH_ROWS, _ROUGH_TOLS = 1e5, (0.001, 1.0)
 # With this many rows and values, a read costs more than the work on it, and other searches share the slopes' passes.
 _MANY_ROWS, _MANY_VALUES = 1e6, 3e7
 _NEAR = 3.0  # times the sample's standard errors: where the first pass over all rows should find the sample's solution
+# With few rows in a narrow band the loss has flat stretches, so a small gradient leaves the slopes this much further
+# from the optimum (measured against exact fits of 400 rows).
+_FEW_ROWS_PER_POINT, _FLATTER = 10, 3
 _FINER = 0.05  # but no closer than this times tol. At 200 rows, stopping at tol itself moved an error by 2%.
 
 
@@ -211,6 +214,8 @@ def _narrowly(problem: Problem, rule: StoppingRule, wide: SmoothedSolution) -> S
     if wide.tol <= rule.tol and wide.smoothing.is_close_to(last):
         rule.callback(wide.solution.certificate.moment_residual)
         return wide
+    if rule.n < _FEW_ROWS_PER_POINT * rule.term.size:
+        rule = replace(rule, tol=rule.tol / _FLATTER)
     return (yield from continuation(rule, wide, last, other_rows=False))
 
 
