@@ -9,7 +9,7 @@ import zarr
 import mcqr_dist
 from benchmarks.common import header, measured, row, target, timed
 from mcqr_dist.data.simulation import Design
-from mcqr_dist.options import MAX_COEFFICIENTS, MAX_COVARIATES, MAX_RESPONSES
+from mcqr_dist.options import MAX_RESPONSES, covariate_limit
 
 
 def memory(rows, *options):
@@ -25,8 +25,8 @@ def memory(rows, *options):
 
 
 def at_the_limit(rows=10_000):
-    for d in (max(1, MAX_COEFFICIENTS // MAX_COVARIATES), MAX_RESPONSES):
-        data = Design(p := min(MAX_COEFFICIENTS // d, MAX_COVARIATES), d, "t2", seed=0).draw(rows)
+    for d in (2, 4, 16, MAX_RESPONSES):
+        data = Design(p := covariate_limit(d), d, "t2", seed=0).draw(rows)
         seconds = timed(lambda data=data: mcqr_dist.fit(data), 1)[0]
         target(f"seconds for {rows:,} rows, p = {p:,} and d = {d}, at most 60", seconds, seconds <= 60)
 

@@ -31,6 +31,7 @@ MAX_COVARIATES = 1000
 MAX_CANDIDATES, MAX_CANDIDATE_SLOPES = 100_000, 1_000_000  # covariates to select from, and those times the responses
 MAX_RESPONSES = 64
 MAX_COEFFICIENTS = 4096  # the covariance holds the square of this
+_MANY_COVARIATES = 256  # with more, each Newton step costs so much that only half as many coefficients are allowed
 MAX_ADAPTIVE_COEFFICIENTS = 2048  # its test holds the covariance of twice as many
 MAX_REFERENCE_SIZE = 4096
 MAX_BLOCK_CELLS = 2**24  # block rows times reference points; emd needs 41 bytes a cell
@@ -272,6 +273,17 @@ def require_shape(covariates: int, responses: int, wide: bool = False) -> None:
         if count > limit:
             advice = "" if wide or what == "responses" else f" {SELECT_ADVICE}"
             raise InputError(f"The model has {count:,} {what}, and the limit is {limit:,}.{advice}")
+    if not wide and covariates > (limit := covariate_limit(responses)):
+        raise InputError(
+            f"The model has {covariates:,} covariates, and with {responses} responses the limit is {limit:,}. "
+            f"Fit fewer responses at a time. {SELECT_ADVICE}"
+        )
+
+
+def covariate_limit(responses: int) -> int:
+    """A model at this limit is fitted to 10,000 rows within a minute (benchmarks/large_errors.py)."""
+    most = MAX_COEFFICIENTS // responses
+    return min(MAX_COVARIATES, most, max(_MANY_COVARIATES, most // 2))
 
 
 def column_list(option: str, value: object) -> list[str]:

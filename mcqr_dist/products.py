@@ -10,6 +10,7 @@ from mcqr_dist.kernels import kernel, line_of
 _RUN = 1024
 _SMALL = 1200  # BLAS is faster for a sum with more entries. NumPy would also keep the GIL for one with up to 500.
 _FEW_LINES = 8  # and for a matrix with more lines than this
+_PANEL = 48  # lines of a triangular matrix that are multiplied at once
 
 
 def gram_precision(size: int, count: int) -> type[np.floating[Any]]:
@@ -43,27 +44,28 @@ def less_product(values: Floats, matrix: Floats, z: Floats) -> Floats:
 
 def whiten(matrix: Floats, z: Floats) -> tuple[Floats, Floats]:
     """matrix·z, for a square matrix, and the squared norm of each column. Overflow is left for the caller to see."""
-    if len(matrix) > 2 * _FEW_LINES:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return (white := matrix @ z), np.einsum("ij,ij->j", white, white)
-    return _whiten(np.ascontiguousarray(matrix), z)
+    if len(matrix) <= 2 * _FEW_LINES:
+        return _whiten(np.ascontiguousarray(matrix), z)
+    white = np.empty(z.shape)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, len(matrix), _PANEL):
+            panel = matrix[start : start + _PANEL]
+            used = 1 + np.flatnonzero(panel.any(axis=0)).max(initial=0)  # about half of a triangle
+            np.matmul(panel[:, :used], z[:used], out=white[start : start + _PANEL])
+        return white, np.einsum("ij,ij->j", white, white)
 
 
 @kernel
 def _whiten(matrix: Floats, z: Floats) -> tuple[Floats, Floats]:
     p, n = z.shape
-    white, squares, total = np.empty((p, n)), np.zeros(n), np.zeros(_RUN)
+    white, squares = np.zeros((p, n)), np.zeros(n)
     for start in range(0, n, _RUN):
+        _subtract(white, -1.0, matrix, z, start)
+        norms = squares[start:]
         for a in range(p):
-            for c in range(p):
-                factor, given = matrix[a, c], line_of(z, c, start, _RUN)
-                for i in range(len(given) if factor else 0):
-                    total[i] += factor * given[i]
-            line, norms = white[a, start : start + _RUN], squares[start:]
+            line = line_of(white, a, start, _RUN)
             for i in range(len(line)):
-                line[i] = total[i]
-                norms[i] += total[i] * total[i]
-                total[i] = 0
+                norms[i] += line[i] * line[i]
     return white, squares
 
 
@@ -93,20 +95,27 @@ def _inner(left: Floats, right: Floats, symmetric: bool) -> Floats:
 
 @kernel
 def _less_product(values: Floats, matrix: Floats, z: Floats) -> Floats:
-    (k, n), p = values.shape, len(z)
+    k, n = values.shape
     out = np.empty((k, n))
     for start in range(0, n, _RUN):
         for a in range(k):
             line, given = line_of(out, a, start, _RUN), line_of(values, a, start, _RUN)
             for i in range(len(line)):
                 line[i] = given[i]
-        for c in range(0, p, 4):
-            c1, c2, c3 = min(c + 1, p - 1), min(c + 2, p - 1), min(c + 3, p - 1)
-            z0, z1 = line_of(z, c, start, _RUN), line_of(z, c1, start, _RUN)
-            z2, z3 = line_of(z, c2, start, _RUN), line_of(z, c3, start, _RUN)
-            for a in range(k):
-                line, m0, m1 = line_of(out, a, start, _RUN), matrix[a, c], matrix[a, c1] * (c + 1 < p)
-                m2, m3 = matrix[a, c2] * (c + 2 < p), matrix[a, c3] * (c + 3 < p)
-                for i in range(len(line)):
-                    line[i] -= m0 * z0[i] + m1 * z1[i] + m2 * z2[i] + m3 * z3[i]
+        _subtract(out, 1.0, matrix, z, start)
     return out
+
+
+@kernel
+def _subtract(out: Floats, sign: float, matrix: Floats, z: Floats, start: int) -> None:
+    """Take sign·matrix·z from one run of `out`, four lines of z at a time."""
+    p = len(z)
+    for c in range(0, p, 4):
+        c1, c2, c3 = min(c + 1, p - 1), min(c + 2, p - 1), min(c + 3, p - 1)
+        z0, z1 = line_of(z, c, start, _RUN), line_of(z, c1, start, _RUN)
+        z2, z3 = line_of(z, c2, start, _RUN), line_of(z, c3, start, _RUN)
+        for a in range(len(out)):
+            line, m0, m1 = line_of(out, a, start, _RUN), sign * matrix[a, c], sign * matrix[a, c1] * (c + 1 < p)
+            m2, m3 = sign * matrix[a, c2] * (c + 2 < p), sign * matrix[a, c3] * (c + 3 < p)
+            for i in range(len(line) if m0 or m1 or m2 or m3 else 0):
+                line[i] -= m0 * z0[i] + m1 * z1[i] + m2 * z2[i] + m3 * z3[i]

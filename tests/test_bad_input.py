@@ -54,7 +54,7 @@ def test_unusable_options_are_named(options, message):
         mcqr_dist.fit((X, Y), **options)
 
 
-@pytest.mark.parametrize(("p", "d", "limit"), [(10**6, 2, "1,000"), (3, 65, "64"), (900, 5, "4,096")])
+@pytest.mark.parametrize(("p", "d", "limit"), [(10**6, 2, "1,000"), (3, 65, "64"), (900, 5, "4,096"), (600, 4, "512")])
 def test_a_model_past_the_limits_is_refused_from_its_metadata(p, d, limit, tmp_path):
     group = zarr.create_group(tmp_path / "d.zarr")
     group.create_array("X", shape=(10**9, p), dtype="f8")

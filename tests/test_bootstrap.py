@@ -102,7 +102,7 @@ def test_merge_and_from_refuse_overlaps_and_mismatches():
 
 def test_failed_replicates_are_counted():
     with pytest.warns(mcqr_dist.MCQRWarning, match="of 40 bootstrap replicates did not converge"):
-        boot = mcqr_dist.bootstrap(SMALL, replicates=40, max_passes=6)
+        boot = mcqr_dist.bootstrap(SMALL, replicates=40, max_passes=4)
     assert 0 < len(boot.bootstrap["failed"]) == 40 - boot.replicates
 
 

@@ -23,13 +23,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _FAN_IN = 8
+_SEQUENCES = (tuple, list)
 
 
 def add(left: T | None, right: T) -> T:
     """Add two results: tuples and lists item by item, anything else by `+`. None adds nothing."""
     if left is None or right is None:
         return right if left is None else left
-    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
+    if isinstance(left, _SEQUENCES) and isinstance(right, _SEQUENCES):
         items = [add(a, b) for a, b in zip(left, right, strict=True)]
         return getattr(left, "_make", type(left))(items)
     return operator.add(left, right)

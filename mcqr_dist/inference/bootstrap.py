@@ -6,12 +6,13 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.special import ndtri
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.passes import Passes, Query, Search, together
-from mcqr_dist.inference.bread import BreadQuery, gain
+from mcqr_dist.inference.bread import BreadQuery, sensitivity
 from mcqr_dist.inference.sandwich import infer
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.pilot import Residuals
@@ -107,7 +108,7 @@ class _Refit:
     rules: list[StoppingRule]
     starts: list[SmoothedSolution]
     slopes: Floats
-    gain: Floats
+    gain: Floats  # how much further the slopes move than they do under fixed screening weights
     centre: Floats
     locations: list[InterceptTerm]
     weights: Weights
@@ -155,11 +156,12 @@ def refit_draws(
         for term, wide in zip(problem.terms, solution.wide, strict=True)
     ]
     curvatures = [wide.schur_complement[1] for wide in solution.wide]
+    sums = problem.rows.total(BreadQuery.of(problem, solution))
     refit = _Refit(
         [StoppingRule(term, problem.n_effective, tol * np.sqrt(term.dim * p), max_passes) for term in problem.terms],
         problem.rows.run(searches),
         solution.slopes,
-        gain(problem, solution, problem.rows.total(BreadQuery.of(problem, solution)), curvatures),
+        sensitivity(problem, solution, sums, curvatures) @ block_diag(*curvatures),
         solution.centre,
         problem.locations,
         Weights(seed, problem.options["serial"], gentle),

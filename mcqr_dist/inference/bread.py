@@ -13,7 +13,7 @@ from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.pilot_steps import SCALE_KNEE
 from mcqr_dist.model.problem import Problem
-from mcqr_dist.products import inner
+from mcqr_dist.products import gram, inner
 from mcqr_dist.solvers.intercept import LocationQuery
 from mcqr_dist.solvers.newton import solve_positive
 from mcqr_dist.solvers.semidual import PriceQuery
@@ -30,6 +30,7 @@ _LEAST_SCALE_SLOPE = 0.1  # of the scale's equation; it is about 0.35 for Gaussi
 class _Feedback(NamedTuple):
     matrix: Floats  # (d·p, d·p): how the slopes' equation changes through the weights that are fading
     squares: float  # of the rows' parts of its trace
+    n_rows: int
 
 
 class BreadSums(NamedTuple):
@@ -76,7 +77,7 @@ class BreadQuery:
         matched = np.vstack([query.couple(rows)[1].matched for query in self.prices])
         outwards = -rows.y * (rows.weights * fading / np.maximum(np.sum(rows.y**2, axis=0), 1.0))
         scores, moves = ((part[:, None] * rows.z).reshape(-1, len(rows)) for part in (matched, outwards))
-        return _Feedback(scores @ moves.T, float(np.sum(np.sum(scores * moves, axis=0) ** 2)))
+        return _Feedback(scores @ moves.T, float(np.sum(np.sum(scores * moves, axis=0) ** 2)), len(rows))
 
 
 class Rescaling(NamedTuple):
@@ -118,27 +119,43 @@ def _hessian_line(signs: Floats, stiffness: Floats, a: int, out: Floats) -> Floa
     return totals
 
 
-def gain(problem: Problem, solution: Solution, sums: BreadSums, curvatures: Sequence[Floats]) -> Floats:
-    """How much further the slopes (d·p) move than the minimiser of the smoothed loss under fixed weights does.
+def sensitivity(problem: Problem, solution: Solution, sums: BreadSums, curvatures: Sequence[Floats]) -> Floats:
+    """How far a sum of scores moves the slopes (d·p). Under fixed weights it would be the curvature's inverse.
 
     Screening feeds each move back through the weights, and random blocks add noise of their own.
     """
-    sizes = [term.slopes.size for term in solution.terms]
-    noise = np.diag(np.repeat(_block_noise(problem, solution), sizes))
-    if sums.feedback is None:
-        return noise
-    root = block_diag(*(np.linalg.cholesky(_inverse(curvature)) for curvature in curvatures))
-    matrix, squares = sums.feedback
-    count = np.trace(matrix) ** 2 / max(squares, 1e-300) * problem.n_distinct / problem.n_effective
-    values, vectors = np.linalg.eigh(root.T @ (matrix + matrix.T) @ root / 2 * count / (count + _FEW_FADING))
-    amplified = (vectors / (1 - np.clip(values, 0, _MOST_FEEDBACK))) @ vectors.T
-    return noise @ np.linalg.solve(root.T, (root @ amplified).T).T
+    inverses = [*map(_inverse, curvatures)]
+    moves = block_diag(*inverses)
+    if sums.feedback is not None:
+        (matrix, squares, n_rows), roots = sums.feedback, [*map(np.linalg.cholesky, inverses)]
+        count = np.trace(matrix) ** 2 / max(squares, 1e-300) * problem.n_distinct / problem.n_effective
+        transposed = [root.T for root in roots]
+        white = _by_blocks(transposed, _by_blocks(transposed, matrix + matrix.T).T)
+        values, vectors = _spectrum(white, 2 * n_rows)
+        shares = np.clip(values / 2 * count / (count + _FEW_FADING), 0, _MOST_FEEDBACK)
+        moves += gram(_by_blocks(roots, vectors) * np.sqrt(shares / (1 - shares)))
+    return np.repeat(_block_noise(problem, solution), [len(inverse) for inverse in inverses])[:, None] * moves
+
+
+def _by_blocks(blocks: list[Floats], matrix: Floats) -> Floats:
+    """The product with a block-diagonal matrix on the left."""
+    edges = np.cumsum([0, *map(len, blocks)])
+    return np.vstack([block @ matrix[start : start + len(block)] for block, start in zip(blocks, edges, strict=False)])
+
+
+def _spectrum(matrix: Floats, rank: int) -> tuple[Floats, Floats]:
+    """Eigenvalues and eigenvectors of a symmetric matrix of at most this rank. Those of zero may be left out."""
+    if 2 * rank > len(matrix):
+        return np.linalg.eigh(matrix)
+    span = np.linalg.qr(matrix @ np.random.default_rng(0).standard_normal((len(matrix), rank)))[0]
+    values, vectors = np.linalg.eigh(span.T @ matrix @ span)
+    return values, span @ vectors
 
 
 def bread(problem: Problem, solution: Solution, sums: BreadSums, curvatures: Sequence[Floats]) -> Floats:
     """From the scores of the slopes (d·p) and the spatial signs (d), to whitened moves (d, 1 + p), centres first."""
     d, p = solution.slopes.shape
-    inverse = gain(problem, solution, sums, curvatures) @ block_diag(*map(_inverse, curvatures))
+    inverse = sensitivity(problem, solution, sums, curvatures)
     moves = np.zeros((d, 1 + p, d * p + d))
     moves[:, 1:, : d * p] = inverse.reshape(d, p, d * p)
     drag = sums.location[:, :, 1:].reshape(d, d * p) @ moves[:, 1:].reshape(d * p, d * p + d)

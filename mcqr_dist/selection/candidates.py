@@ -16,7 +16,7 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.execution.partitions import Partitions, add_all
 from mcqr_dist.execution.passes import Passes
 from mcqr_dist.execution.runner import Runner
-from mcqr_dist.options import MAX_COEFFICIENTS, MAX_COVARIATES
+from mcqr_dist.options import covariate_limit
 from mcqr_dist.progress import Listener, Progress
 from mcqr_dist.randomness import mix, rounded
 from mcqr_dist.selection.scaling import ColumnMoments, Scaling, dense
@@ -38,17 +38,12 @@ class Candidate(NamedTuple):
     columns: range
 
 
-def most_fitted(responses: int) -> int:
-    """How many covariates an ordinary fit takes."""
-    return min(MAX_COVARIATES, MAX_COEFFICIENTS // responses)
-
-
 def terms_of(source: Source) -> list[Candidate]:
     encoding = source.origin.encoding
     names = [covariate["term"] for covariate in encoding["covariates"]] if encoding else source.covariates
     runs = ((name, list(run)) for name, run in groupby(range(len(names)), names.__getitem__))
     terms = [Candidate(name, range(run[0], run[-1] + 1)) for name, run in runs]
-    widths, most = np.array([len(term.columns) for term in terms]), most_fitted(len(source.responses))
+    widths, most = np.array([len(term.columns) for term in terms]), covariate_limit(len(source.responses))
     if widths.max(initial=0) > most or widths @ widths > MAX_TERM_CELLS:
         raise InputError(
             f"The terms are too wide to select from: {terms[widths.argmax()].name} has {widths.max():,} covariates. "

@@ -11,7 +11,8 @@ from mcqr_dist.errors import SolverError
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.design import invert_gram
 from mcqr_dist.model.problem import Problem
-from mcqr_dist.selection.candidates import Candidates, most_fitted
+from mcqr_dist.options import covariate_limit
+from mcqr_dist.selection.candidates import Candidates
 from mcqr_dist.selection.scores import DRAWS, Geometry, Signs, View, WideQuery, WideSums, WorkingSet
 from mcqr_dist.solvers.lasso import GroupPenalty, Part, PenalisedSolution, solve_penalised
 from mcqr_dist.solvers.solve import solve
@@ -81,7 +82,7 @@ class Round:
     def entering(self) -> list[int]:
         """The terms that the lasso makes nonzero, strongest first. Its optimality is checked on all columns."""
         working, scores, solution = list[int](), self.scores, None
-        room = most_fitted(self.geometry.d)
+        room = covariate_limit(self.geometry.d)
         while len(self.candidates.columns(working)) < room:
             scores = np.where(np.isin(np.arange(len(scores)), working), 0, scores)
             strongest = np.argsort(-scores, kind="stable")[: max(_FIRST_WORKING_SET, len(working))]

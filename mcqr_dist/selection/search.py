@@ -19,9 +19,9 @@ from mcqr_dist.execution.runner import Runner
 from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.model.dataset import Dataset
 from mcqr_dist.model.problem import Problem, prepare
-from mcqr_dist.options import ModelOptions, completed, require_shape
+from mcqr_dist.options import ModelOptions, completed, covariate_limit, require_shape
 from mcqr_dist.progress import Listener, Progress, silent
-from mcqr_dist.selection.candidates import Candidates, find_terms, most_fitted, terms_of
+from mcqr_dist.selection.candidates import Candidates, find_terms, terms_of
 from mcqr_dist.selection.rounds import Round
 from mcqr_dist.selection.scores import LEVEL, View
 
@@ -168,7 +168,7 @@ class _Stepwise:
 
     def _most(self, model: _Model) -> int:
         by_rows = model.problem.moments.n_rows // 2 + len(self.candidates.columns(self.kept))
-        return min(most_fitted(len(model.dataset.source.responses)), by_rows)
+        return min(covariate_limit(len(model.dataset.source.responses)), by_rows)
 
     def _has_room(self, model: _Model, entering: list[int]) -> bool:
         return len(self.candidates.columns(model.terms + entering)) <= self._most(model)
