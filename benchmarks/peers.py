@@ -3,6 +3,7 @@
 The R packages come from Debian: apt-get install r-cran-conquer r-cran-quantreg r-cran-robustbase libopenblas0.
 """
 
+import os
 import subprocess
 import tempfile
 from functools import partial
@@ -21,11 +22,18 @@ def uncorrelated(x, y, coef):
 
 
 def in_r(method, x, y, repeats=3):
+    """The faster of one BLAS thread and one for each core. Which that is depends on the shape."""
+    counts = ("1", str(os.cpu_count())) if method == "conquer" else (str(os.cpu_count()),)
+    return min((_in_r(method, x, y, repeats, count) for count in counts), key=lambda found: found[0])
+
+
+def _in_r(method, x, y, repeats, threads):
     with tempfile.NamedTemporaryFile() as file:
         np.hstack([x, y]).T.tofile(file.name)
         sizes = map(str, (*x.shape, y.shape[1], repeats))
         command = ["Rscript", Path(__file__).with_suffix(".R"), method, file.name, *sizes]
-        done = subprocess.run(command, capture_output=True, text=True)
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": threads}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if "singular" in done.stderr.lower():  # quantreg's subsample can miss a rare level
         return np.inf, np.full((y.shape[1], x.shape[1]), np.nan)
     assert done.returncode == 0, done.stderr

@@ -34,8 +34,11 @@ class Quantiles:
         return Quantiles(values, weights) if len(weights) <= 8 * _POINTS else Quantiles.of(values, weights)
 
 
-def quantile(values: Floats, weights: Floats, levels: Floats | float) -> Floats:
-    """The least values at which the weight reaches these shares. NumPy's own takes five times as long on 100 rows."""
-    order = values.argsort()
+def quantile(values: Floats, weights: Floats, levels: Floats | float, *, runs: bool = False) -> Floats:
+    """The least values at which the weight reaches these shares. NumPy's own takes five times as long on 100 rows.
+
+    `runs` says that the values lie in a few sorted runs, which need only be merged.
+    """
+    order = values.argsort(stable=runs)
     below = weights[order].cumsum()
     return values[order[below.searchsorted(levels * below[-1])]]

@@ -76,6 +76,14 @@ def test_rows_of_high_leverage_are_smoothed_so_that_a_rare_level_has_a_curvature
     assert fit.std_error[:, 1].max() < 10 / np.sqrt(3)
 
 
+def test_two_rows_far_apart_give_their_level_an_error_of_about_their_distance():
+    rng = np.random.default_rng(0)
+    x, y = np.c_[rng.normal(size=300), np.arange(300) < 2], rng.normal(size=(300, 2))
+    for angle in np.arange(8) * np.pi / 8:
+        y[:2] = 6 * np.outer([1, -1], [np.cos(angle), np.sin(angle)])
+        assert mcqr_dist.fit((x, y)).std_error[:, 1].max() < 60
+
+
 def counting_reads(monkeypatch):
     reads, read = [], stores.Member.__getitem__
     monkeypatch.setattr(runner, "STREAMING_CACHE", 0)

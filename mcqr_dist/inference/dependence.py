@@ -10,13 +10,13 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.execution.partitions import add
 from mcqr_dist.execution.passes import Search, ask
 from mcqr_dist.inference.jackknife import REAL_LEVERAGE, Light, heavy_sums, inverse_gap
 from mcqr_dist.inference.scores import Scorer, Squares
+from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.products import gram
 from mcqr_dist.randomness import mix
@@ -256,4 +256,15 @@ def _taken(rows: Residuals, chosen: np.ndarray) -> Residuals:
 
 def _sum_by(keys: Integers, values: Floats) -> tuple[Integers, Floats]:
     ids, positions = np.unique(keys, return_inverse=True)
-    return ids, csr_array((np.ones(len(keys)), (positions, np.arange(len(keys))))) @ values
+    return ids, _add_lines(values, positions, len(ids))
+
+
+@kernel
+def _add_lines(values: Floats, positions: Integers, count: int) -> Floats:
+    """A sparse product would first copy values that lie column by column."""
+    sums = np.zeros((count, values.shape[1]))
+    for i in range(len(positions)):
+        line = sums[positions[i]]
+        for c in range(len(line)):
+            line[c] += values[i, c]
+    return sums

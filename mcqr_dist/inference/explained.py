@@ -53,10 +53,10 @@ def _residuals(colour: Floats, slopes: Floats, centre: Floats, rows: Residuals) 
 def _standardised(responses: Quantiles) -> tuple[Floats, Floats]:
     """The values less their medians, in widths, and the widths. Ties at the median would make a width of zero."""
     weights, widths = responses.weights, np.ones(len(responses.values))
-    centred = responses.values - [[quantile(line, weights, 0.5)] for line in responses.values]
+    centred = responses.values - [[quantile(line, weights, 0.5, runs=True)] for line in responses.values]
     for at, distances in enumerate(np.abs(centred)):
         if distances.any():
-            widths[at] = quantile(distances, weights * (distances > 0), _WIDTH_LEVEL)
+            widths[at] = quantile(distances, weights * (distances > 0), _WIDTH_LEVEL, runs=True)
     with np.errstate(over="ignore"):
         return centred / widths[:, None], widths
 

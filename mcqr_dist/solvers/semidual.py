@@ -29,6 +29,7 @@ from mcqr_dist.transport.shared import Coupling, assign
 from mcqr_dist.transport.sums import Tally, tally
 
 _FAR_IN_X = 10.0  # times the mean ‖z‖²; Gaussian covariates hardly ever get there
+_MOST_GROWTH = 30.0  # of such a row's band with its residual, without which two rows far apart would have no curvature
 _MEMORY = 0.5  # the share of the earlier Hessians that stays in the damping metric
 # The metric counts as much as a Hessian with this many links for each price. These set only the number of passes.
 _PRIOR_LINKS, _LEAST_DOUBT = 0.5, 0.002
@@ -114,13 +115,14 @@ def _bands(
     pilot: Floats, squares: Floats, weights: Floats, far: float, width: float, floor: float, rare: float
 ) -> Floats:
     k, n = pilot.shape
-    bands, growth = np.zeros(n), width / (2 * np.sqrt(k))
+    bands = np.zeros(n)
     for a in range(k):
         line = line_of(pilot, a, 0, n)
         for i in range(n):
             bands[i] += line[i] * line[i]
     for i in range(n):
-        bands[i] = growth * np.sqrt(bands[i]) + width / 2 + floor + rare * weights[i] * max(squares[i] - far, 0.0)
+        size, leverage = np.sqrt(bands[i] / k), weights[i] * max(squares[i] - far, 0.0)
+        bands[i] = width * (1 + size) / 2 + floor + rare * leverage * min(max(size, 1.0), _MOST_GROWTH)
     return bands
 
 
