@@ -11,6 +11,7 @@ import mcqr_dist
 from benchmarks.common import header, measured, row, target, timed
 
 FORMULA = "y1 + y2 ~ x1 + x2 + x3"
+LOOPED = 300
 
 
 def make_table(groups, rows):
@@ -27,7 +28,7 @@ def loop(table):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", type=int, default=3000)
+    parser.add_argument("--groups", type=int, default=10_000)
     parser.add_argument("--rows", type=int, default=100, help="in each group")
     arguments = parser.parse_args()
     table = make_table(arguments.groups, arguments.rows)
@@ -36,9 +37,12 @@ if __name__ == "__main__":
         table.to_parquet(data)
         seconds, peak = measured("fit", data, "--formula", FORMULA, "--by", "group", "--out", out)
         ours = pd.read_parquet(out)
-    loop_seconds, looped = timed(lambda: loop(table), 1)
-    header("groups", "rows in each", "fit --by, seconds", "peak GB", "a loop, seconds")
+    loop_seconds, looped = timed(lambda: loop(table[table["group"] < LOOPED]), 1)
+    ours = ours[ours["group"].astype(int) < LOOPED]
+    header("groups", "rows in each", "fit --by, seconds", "peak GB", f"a loop over {LOOPED}, seconds")
     row(arguments.groups, arguments.rows, seconds, peak / 1e9, loop_seconds)
+    each = seconds / arguments.groups
+    target("10,000 groups of 100 rows take under 20 s; seconds for each", each, each < 0.002)
     numbers = looped.select_dtypes("number")
     differing = float(np.sum(~np.isclose(ours[numbers.columns], numbers, rtol=0, atol=0, equal_nan=True)))
     target("no number differs from the loop's", differing, differing == 0)

@@ -16,7 +16,8 @@ from benchmarks.peers import PEERS, uncorrelated
 from mcqr_dist.data.simulation import Design
 from mcqr_dist.solvers.solve import PRICES
 
-SIZES = (200, 2000, 20_000, 200_000, 2_000_000)
+SIZES = (200, 2000, 20_000, 50_000, 200_000, 2_000_000)
+WANTED = {2000: 0.7, 50_000: 2, 200_000: 2, 2_000_000: 3}  # times as fast as the fastest peer
 CASES = [
     *((n, 2, 7, "t2") for n in SIZES),
     (600, 4, 10, "pareto"),
@@ -50,10 +51,10 @@ def compare(name, x, y, truth):
     """Print a row, and return the rows, our seconds and the fastest peer's."""
     work = x.size * y.shape[1]
     repeats = 5 if work <= 2e6 else 3 if work <= 1e7 else 1
-    seconds, fit = timed(lambda: mcqr_dist.fit((x, y)), max(repeats, 3))
+    seconds, fit = timed(lambda: mcqr_dist.fit((x, y)), 2 * repeats + 1)
     assert fit.converged
-    # With many covariates quantreg and Huber take minutes, and on many rows Huber is never the fastest.
-    names = list(PEERS)[: 1 if x.shape[1] >= 50 else 3 if len(x) <= 100_000 and work <= 1e7 else 2]
+    # With many covariates quantreg takes minutes. The Python peers are never the fastest (benchmarks/headline.py).
+    names = list(PEERS)[: 1 if x.shape[1] >= 50 else 2]
     peers = {peer: PEERS[peer](x, y, repeats=repeats) for peer in names}
     best = min(peers, key=lambda peer: peers[peer][0])
     theirs, slopes = peers[best]
@@ -75,10 +76,11 @@ if __name__ == "__main__":
     found += [compare(*case) for folder in sys.argv[1:] for case in real(Path(folder))]
     rows, ours, theirs = np.transpose(found)
     worst = np.min((theirs / ours)[rows >= 100_000])
-    target("no slower than the fastest peer from 100,000 rows up; the worst ratio", worst, worst >= 1)
-    target("up to 600 rows take under 0.2 s", ours[rows <= 600].max(), ours[rows <= 600].max() < 0.2)
-    share = np.max(ours[: len(SIZES) - 1] / ours[1 : len(SIZES)])
-    target("no size is slower than ten times that size; the largest ratio", share, share <= 1)
+    target("1.5 times as fast as the fastest peer from 100,000 rows up; the worst ratio", worst, worst >= 1.5)
+    for size, wanted in WANTED.items():
+        ratio = (theirs / ours)[SIZES.index(size)]
+        target(f"{wanted} times as fast at {size:,} rows", ratio, ratio >= wanted)
+    target("200 rows take under 0.005 s", ours[0], ours[0] < 0.005)
     header("responses", "a pass over 100,000 rows, s")
     passes = {d: pass_seconds(d) for d in (8, 16, 32, 64)}
     for d, seconds in passes.items():

@@ -24,7 +24,7 @@ def against_the_lp():
 def against_the_peers(rows, noise, names, correlated=False):
     design = Design(7, 2, noise, seed=102)
     x, y = design.draw(rows) if correlated else uncorrelated(*design.draw(rows), design.coef)
-    ours, fit = timed(lambda: mcqr_dist.fit((x, y)))
+    ours, fit = timed(lambda: mcqr_dist.fit((x, y)), 5)
     results = {"mcqr-dist": (ours, fit.coef)} | {
         name: PEERS[name](x, y, 3 if rows < 10**7 and "R " in name else 1) for name in names
     }
@@ -32,7 +32,7 @@ def against_the_peers(rows, noise, names, correlated=False):
     for name, (seconds, coef) in results.items():
         row(name, seconds, float(np.sqrt(rows * np.mean((coef - design.coef) ** 2))))
     ratio = min(results[name][0] for name in names) / ours
-    target("twice as fast as the fastest peer", ratio, ratio >= 2)
+    target("three times as fast as the fastest peer", ratio, ratio >= 3)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,19 @@
-"""Whole commands on stores of 10, 20 and 100 million rows. Needs 12 GB of temporary space."""
+"""Whole commands on stores of 4, 10 and 100 million rows, of which only the first is kept in memory.
+
+Needs 12 GB of temporary space.
+"""
 
 import shutil
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import zarr
 
 import mcqr_dist
 from benchmarks.common import header, measured, row, target, timed
+from mcqr_dist.data.stores import Member
 from mcqr_dist.data.streams import ahead
 
 
@@ -19,6 +24,13 @@ def read(store):
     return sum(
         ahead(lambda start: [len(a[start : start + step]) for a in arrays][0], range(0, arrays[0].shape[0], step))
     )
+
+
+def warm_fit(store):
+    """The seconds of a fit in this process, and how often it read the store."""
+    with patch.object(Member, "__getitem__", autospec=True, side_effect=Member.__getitem__) as reads:
+        seconds, _ = timed(partial(mcqr_dist.fit, store), 1)
+    return seconds, sum((member.name, rows.start) == ("X", 0) for (member, rows), _ in reads.call_args_list)
 
 
 def measure(folder, rows):
@@ -32,10 +44,15 @@ def measure(folder, rows):
         "outliers": ["outliers", fit, store],
         "report": ["report", fit, store, "--out", folder / "report.html"],
     }.items():
-        runs = sorted(measured(*arguments) for _ in range(3 if rows <= 10**7 else 1))
-        seconds, peak = found[name] = runs[len(runs) // 2]
+        seconds, peak = found[name] = measured(*arguments)
         label = f"fit, {mcqr_dist.load(fit).passes} passes" if name == "fit" else name
         row(f"{rows:,}", label, seconds, seconds / plain, peak / 1e9)
+    seconds, reads = found["warm"] = warm_fit(store)
+    row(f"{rows:,}", f"fit in Python, {reads} reads", seconds, seconds / plain, "")
+    if rows == 10**7:
+        arrays = tuple(zarr.open_array(store / name, mode="r")[:] for name in "XY")
+        found["arrays"], _ = timed(partial(mcqr_dist.fit, arrays))
+        row(f"{rows:,}", "fit of arrays", found["arrays"], "", "")
     shutil.rmtree(store)
     return found
 
@@ -43,12 +60,12 @@ def measure(folder, rows):
 if __name__ == "__main__":
     header("rows", "command", "seconds", "plain reads", "peak, GB")
     with TemporaryDirectory() as scratch:
-        small, streamed, large = (measure(Path(scratch), rows) for rows in (10**7, 2 * 10**7, 10**8))
-    target("1e8 rows fit in under 2 GB", large["fit"][1] / 1e9, large["fit"][1] < 2e9)
-    growth = large["fit"][0] / small["fit"][0]
-    target("ten times the rows take at most eleven times as long", growth, growth <= 11)
-    growth = large["fit"][0] / streamed["fit"][0]
-    target("among stores that are not kept in memory, five times the rows take 5.5 times", growth, growth <= 5.5)
+        kept, small, large = (measure(Path(scratch), rows) for rows in (4 * 10**6, 10**7, 10**8))
+    peak = max(found["fit"][1] for found in (kept, small, large)) / 1e9
+    target("every fit peaks under 1 GB", peak, peak < 1)
+    target("1e8 rows are read at most five times", large["warm"][1], large["warm"][1] <= 5)
+    cost = large["warm"][0] / small["arrays"] / 10
+    target("a row of them costs at most 1.5 times as much as one of arrays", cost, cost <= 1.5)
     for name in ("predict", "outliers", "report"):
         share, memory = small[name][0] / small["fit"][0], large[name][1] / small[name][1]
         target(f"{name} takes no longer than the fit on 1e7 rows", share, share <= 1)

@@ -29,7 +29,8 @@ from mcqr_dist.transport.shared import Coupling, assign
 from mcqr_dist.transport.sums import Tally, tally
 
 _FAR_IN_X = 10.0  # times the mean ‖z‖²; Gaussian covariates hardly ever get there
-_MOST_GROWTH = 30.0  # of such a row's band with its residual, without which two rows far apart would have no curvature
+# Such a row's band grows as its squared residual, up to this factor. Two distant rows would else have no curvature.
+_MOST_GROWTH = 200.0
 _MEMORY = 0.5  # the share of the earlier Hessians that stays in the damping metric
 # The metric counts as much as a Hessian with this many links for each price. These set only the number of passes.
 _PRIOR_LINKS, _LEAST_DOUBT = 0.5, 0.002
@@ -122,7 +123,7 @@ def _bands(
             bands[i] += line[i] * line[i]
     for i in range(n):
         size, leverage = np.sqrt(bands[i] / k), weights[i] * max(squares[i] - far, 0.0)
-        bands[i] = width * (1 + size) / 2 + floor + rare * leverage * min(max(size, 1.0), _MOST_GROWTH)
+        bands[i] = width * (1 + size) / 2 + floor + rare * leverage * min(max(size * size, 1.0), _MOST_GROWTH)
     return bands
 
 
