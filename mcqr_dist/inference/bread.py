@@ -40,7 +40,7 @@ class BreadSums(NamedTuple):
 
 @dataclass(frozen=True)
 class BreadQuery:
-    """What the bread needs beyond the solver's own Hessian. It can share a pass with the scores."""
+    """What the bread needs beyond the solver's own Hessian. It shares a pass with the scores."""
 
     prices: list[PriceQuery]  # each term's solution under the smoothing for errors
     locations: list[LocationQuery]

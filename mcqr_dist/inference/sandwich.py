@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
-from mcqr_dist.execution.passes import Search, ask
+from mcqr_dist.execution.passes import Search, ask, in_slabs, together
 from mcqr_dist.inference.bread import BreadQuery, BreadSums, Rescaling, bread, curvature_noise
 from mcqr_dist.inference.dependence import Grouping, WhitenedTerms, squares_by, unit_width
 from mcqr_dist.inference.jackknife import Correction, correction
@@ -42,15 +42,19 @@ class Sandwich(NamedTuple):
         return self.group_counts[0] if self.group_counts else None
 
 
-class Meats(NamedTuple):
+class _Meats(NamedTuple):
     """A meat and its correction for each grouping: one, or A, B and their cells."""
 
     meats: list[Floats]
     corrections: list[Correction]
     group_counts: list[int]
-    bread: BreadSums | None
     serial_correlation: float
     leverage: Largest
+
+
+class ScoreSums(NamedTuple):
+    meats: _Meats
+    bread: BreadSums
 
 
 def infer(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Sandwich:
@@ -59,16 +63,19 @@ def infer(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Sa
     return sandwich(problem, solution, found, jackknife=jackknife)
 
 
-def square_scores(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Search[Meats]:
+def square_scores(problem: Problem, solution: Solution, *, jackknife: bool = True) -> Search[ScoreSums]:
     query, projections = BreadQuery.of(problem, solution), [wide.schur_complement[0] for wide in solution.wide]
     rescaling = Rescaling.of(problem.sample, query.prices) if jackknife else None
-    return _meats(problem, TransportScorer(query, projections, rescaling), jackknife)
+    searches: list[Search[Any]] = [
+        _meats(problem, TransportScorer(query, projections, rescaling), jackknife),
+        ask(query),
+    ]
+    return ScoreSums(*(yield from together(searches)))
 
 
-def sandwich(problem: Problem, solution: Solution, found: Meats, *, jackknife: bool = True) -> Sandwich:
+def sandwich(problem: Problem, solution: Solution, found: ScoreSums, *, jackknife: bool = True) -> Sandwich:
     curvatures = [wide.schur_complement[1] for wide in solution.wide]
-    assert found.bread is not None
-    errors = _sandwich(problem, found, bread(problem, solution, found.bread, curvatures), jackknife)
+    errors = _sandwich(problem, found.meats, bread(problem, solution, found.bread, curvatures), jackknife)
     # In an exact fit, what is left is floating-point error, which does not average out.
     rounding = np.outer(problem.standardisation.resolution.spread, np.hypot.reduce(_terms(problem), axis=1)) * 1e-13
     left = 1 - problem.crossing_share * jackknife  # of the residuals' variance, by absorbed effects
@@ -95,7 +102,6 @@ def _terms(problem: Problem) -> Floats:
 
 
 class _Survey(NamedTuple):
-    bread: BreadSums | None
     leverage: Largest
     products: Floats  # Σ w·(1, z)·(1, z)ᵀ
     pieces: list[int]  # for each grouping, the groups of all partitions together
@@ -103,17 +109,14 @@ class _Survey(NamedTuple):
 
 @dataclass(frozen=True)
 class _SurveyQuery:
-    scorer: Scorer
     groupings: list[Grouping]
 
     def __call__(self, rows: Residuals) -> _Survey:
-        sums, products = self.scorer.in_slabs(
-            lambda run: (self.scorer.bread(run), design_gram(run.z, run.weights)), rows
-        )
+        products = in_slabs(lambda run: design_gram(run.z, run.weights), rows, 32 * len(rows.z))
         pieces = [
             0 if way.serial else 1 + int(np.count_nonzero(np.diff(np.sort(way.keys(rows))))) for way in self.groupings
         ]
-        return _Survey(sums, Largest.of(rows.leverage, rows), products, pieces)
+        return _Survey(Largest.of(rows.leverage, rows), products, pieces)
 
 
 def groupings(problem: Problem) -> list[Grouping]:
@@ -125,16 +128,16 @@ def groupings(problem: Problem) -> list[Grouping]:
     return [] if problem.sample.groups is None else [Grouping((0,))]
 
 
-def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> Search[Meats]:
+def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> Search[_Meats]:
     terms, ways, n = _terms(problem), groupings(problem), problem.moments.n_rows
     terms /= np.hypot.reduce(terms, axis=1, keepdims=True)
     if not ways:
-        (meat, light, heavy), sums, neighbours, leverage = yield from ask(RowQuery(scorer, terms, jackknife))
-        return Meats([meat], [correction(light, heavy, len(terms))], [], sums, _serial(neighbours), leverage)
-    survey, d = (yield from ask(_SurveyQuery(scorer, ways))), len(problem.pilot.centre)
+        (meat, light, heavy), neighbours, leverage = yield from ask(RowQuery(scorer, terms, jackknife))
+        return _Meats([meat], [correction(light, heavy, len(terms))], [], _serial(neighbours), leverage)
+    survey, d = (yield from ask(_SurveyQuery(ways))), len(problem.pilot.centre)
     design = WhitenedTerms.of(survey.products, terms, problem.crossing_share > 0)
     cells = int(np.clip(_PAGE_SHARE * n * (d + len(terms)), *_PAGE_CELLS))
-    found = Meats([], [], [], survey.bread, 0.0, survey.leverage)
+    found = _Meats([], [], [], 0.0, survey.leverage)
     for way, pieces in zip(ways, survey.pieces, strict=True):
         pages = 1 + pieces * unit_width(d, len(terms) - 1) // cells
         (meat, light, heavy), count = yield from squares_by(way, scorer, design, pages, cells, jackknife)
@@ -157,7 +160,7 @@ def _require_groups(count: int, n_rows: int) -> None:
         )
 
 
-def _sandwich(problem: Problem, found: Meats, moves: Floats, jackknife: bool) -> Sandwich:
+def _sandwich(problem: Problem, found: _Meats, moves: Floats, jackknife: bool) -> Sandwich:
     """`moves` (d, 1 + p, d·p + d) takes a sum of scores to the whitened centres and slopes."""
     d, n_terms, size = moves.shape
     influence = np.tensordot(problem.pilot.colour(), _terms(problem) @ moves, 1).reshape(size, size)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.passes import in_slabs
-from mcqr_dist.inference.bread import BreadQuery, BreadSums, Rescaling
+from mcqr_dist.inference.bread import BreadQuery, Rescaling
 from mcqr_dist.inference.jackknife import REAL_LEVERAGE, Heavy, Light, heavy_sums, inverse_gap
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.products import gram, gram_precision
@@ -28,8 +28,6 @@ class Scorer(Protocol):
     def fill(self, rows: Residuals, weights: Floats, out: Floats) -> list[Floats]:
         """Write the rows' scores times `weights` into `out` (d·p + d, n). Returns the lines of u and then of s."""
 
-    def bread(self, rows: Residuals) -> BreadSums | None: ...
-
 
 @dataclass(frozen=True)
 class TransportScorer:
@@ -40,7 +38,7 @@ class TransportScorer:
     rescaling: Rescaling | None
 
     def in_slabs(self, query: Callable[[Residuals], R], rows: Residuals) -> R:
-        width = max(32 * len(rows.y) * len(rows.z), *(query.term.size for query in self.query.prices))
+        width = max(16 * len(rows.y) * len(rows.z), *(query.term.size for query in self.query.prices))
         return in_slabs(query, rows, min(width, 4096))
 
     def fill(self, rows: Residuals, weights: Floats, out: Floats) -> list[Floats]:
@@ -57,9 +55,6 @@ class TransportScorer:
         np.multiply(signs, weights, out=out[d * p :])
         return [*matched, signs]
 
-    def bread(self, rows: Residuals) -> BreadSums:
-        return self.query(rows)
-
 
 @dataclass(frozen=True)
 class PlainScorer:
@@ -74,9 +69,6 @@ class PlainScorer:
         weighted = (score := self.score(rows)) * weights
         out[: -len(score)], out[-len(score) :] = (weighted[:, None] * rows.z).reshape(-1, len(rows)), weighted
         return [score, score]
-
-    def bread(self, rows: Residuals) -> None:
-        return None
 
 
 class Squares(NamedTuple):
@@ -100,7 +92,6 @@ class Largest:
 
 class RowSums(NamedTuple):
     squares: Squares
-    bread: BreadSums | None
     neighbours: Floats  # (3, scores): sums of s_i·s_i+1, of its square and of s_i²
     leverage: Largest
 
@@ -134,4 +125,4 @@ class RowQuery:
         head = scores[:, :_NEIGHBOURS].astype(float)
         products = head[:, 1:] * head[:, :-1]
         neighbours = np.array([products.sum(axis=1), (products**2).sum(axis=1), (head**2).sum(axis=1)])
-        return RowSums(Squares(gram(scores), light, heavy), self.scorer.bread(rows), neighbours, largest)
+        return RowSums(Squares(gram(scores), light, heavy), neighbours, largest)

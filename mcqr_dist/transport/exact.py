@@ -48,7 +48,7 @@ def match_block(residuals: Floats, weights: Floats, points: Floats, warm: Floats
             break
         reduced, links = costs - row_duals[:, None] - point_duals, 2 * links
     prices = prices - scale * point_duals
-    return Matching((plan @ points).T / mass, prices - prices.mean(), np.bincount(plan.col, plan.data, m))
+    return Matching((plan @ points).T / mass, prices - prices.mean(), plan.sum(axis=0))
 
 
 def _staircase(mass: Floats, m: int) -> np.ndarray:
