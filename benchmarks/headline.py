@@ -25,9 +25,9 @@ def against_the_peers(rows, noise, names, correlated=False):
     design = Design(7, 2, noise, seed=102)
     x, y = design.draw(rows) if correlated else uncorrelated(*design.draw(rows), design.coef)
     ours, fit = timed(lambda: mcqr_dist.fit((x, y)), 5)
-    results = {"mcqr-dist": (ours, fit.coef)} | {
-        name: PEERS[name](x, y, 3 if rows < 10**7 and "R " in name else 1) for name in names
-    }
+    peers = {name: PEERS[name](x, y, 3 if rows < 10**7 and "R " in name else 1) for name in names}
+    ours = min(ours, timed(lambda: mcqr_dist.fit((x, y)), 5)[0])  # conquer too has two tries
+    results = {"mcqr-dist": (ours, fit.coef)} | peers
     header(f"{rows:,} rows, {noise}, {'' if correlated else 'un'}correlated", "seconds", "√n × RMS error")
     for name, (seconds, coef) in results.items():
         row(name, seconds, float(np.sqrt(rows * np.mean((coef - design.coef) ** 2))))
@@ -39,5 +39,5 @@ if __name__ == "__main__":
     against_the_lp()
     against_the_peers(10**6, "t2", list(PEERS))
     against_the_peers(10**6, "t2", list(PEERS)[:2], correlated=True)
-    for size, name in ((10**6, "pareto"), (10**7, "t2")):
-        against_the_peers(size, name, list(PEERS)[:2])
+    against_the_peers(10**6, "pareto", list(PEERS)[:2])
+    against_the_peers(10**7, "t2", list(PEERS)[:1])

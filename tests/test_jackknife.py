@@ -9,7 +9,7 @@ import mcqr_dist
 from benchmarks.designs import panel, rare_level, two_way, unequal_groups
 from mcqr_dist import InputError, MCQRWarning
 from mcqr_dist.api.fitting import opened
-from mcqr_dist.inference import sandwich
+from mcqr_dist.inference import dependence, sandwich
 from mcqr_dist.model.problem import prepare
 from mcqr_dist.options import fit_options
 from mcqr_dist.progress import silent
@@ -75,15 +75,25 @@ def test_crossing_groups_with_their_own_parts_gives_the_larger_error():
     np.testing.assert_allclose(both, np.maximum(parts, wholes), rtol=1e-6)
 
 
-def test_pages_of_groups_and_partitions_change_nothing(monkeypatch):
+def test_dealing_groups_and_sorting_them_change_nothing(monkeypatch):
     x, y, _ = draw(60_000)
     groups = np.random.default_rng(0).zipf(1.3, len(x)) % 5000  # a few of real leverage, and thousands of none
     whole = least_squares_errors(x, y, groups=groups)
-    monkeypatch.setattr(sandwich, "_PAGE_SHARE", 0)
-    monkeypatch.setattr(sandwich, "_PAGE_CELLS", (2**14, 2**14))
+    monkeypatch.setattr(dependence, "_HELD_CELLS", 2**14)
     np.testing.assert_allclose(least_squares_errors(x, y, groups=groups), whole, rtol=1e-9)
     order = np.argsort(groups)
     np.testing.assert_allclose(least_squares_errors(x[order], y[order], groups=groups[order]), whole, rtol=1e-9)
+
+
+def test_many_scattered_groups_get_the_same_errors_when_dealt_here_or_on_workers(monkeypatch):
+    x, y, _ = draw(200_000, p=12)
+    groups = np.random.default_rng(0).permutation(len(x)) // 2
+    groups[::3] = -1  # one group is too large to deal whole
+    fit = mcqr_dist.fit((x, y), groups=groups)
+    assert fit.errors["n_groups"] == len(np.unique(groups))
+    assert np.array_equal(mcqr_dist.fit((x, y), groups=groups, workers=2).std_error, fit.std_error)
+    monkeypatch.setattr(dependence, "_HELD_CELLS", 2**30)
+    np.testing.assert_allclose(mcqr_dist.fit((x, y), groups=groups).std_error, fit.std_error, rtol=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,21 @@
 """Adding scores within units of dependent rows before squaring them, in bounded memory.
 
 One pass adds up each unit's scores and finds whether it has real leverage. A second gathers the rows of those that do.
-Groups may lie anywhere in the data, so when they are many, each pair of passes takes one page of them.
+Groups may lie anywhere in the data, so when they are too many to hold, the rows are first dealt by group.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
-from typing import NamedTuple
+from functools import partial, reduce
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from mcqr_dist.arrays import Floats, Integers
-from mcqr_dist.execution.partitions import add
-from mcqr_dist.execution.passes import Search, ask
+from mcqr_dist.execution.partitions import Partitions, add
+from mcqr_dist.execution.passes import Passes, Search, ask
 from mcqr_dist.inference.jackknife import REAL_LEVERAGE, Light, heavy_sums, inverse_gap
 from mcqr_dist.inference.scores import Scorer, Squares
 from mcqr_dist.kernels import kernel
@@ -24,6 +26,8 @@ from mcqr_dist.randomness import mix
 _MOST_SHIFTS = 16  # a serial window starts at every row up to this length, and this often within a longer one
 _ABSORBED_MARGIN = 1.5  # it is exactly that share in a balanced panel, and near it in others
 _BATCH_CELLS = 2**21
+_HELD_CELLS = 2**22  # the most sums of units, or values of their rows, that are gathered in one place
+_LARGE_SHARE = 1 / 512  # of a partition. Dealing a larger group whole could fill another with far more than its share.
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,22 @@ class Grouping:
         first, *second = (codes for way, codes in enumerate((rows.groups, rows.crossed)) if way in self.ways)
         assert first is not None
         return first if not second or second[0] is None else mix(first, second[0]).view(np.int64)
+
+
+@dataclass(frozen=True)
+class GroupCounts:
+    cells: int  # the sums of the groups of all partitions together
+    large: Integers  # the keys of those that make up much of some partition
+
+    @classmethod
+    def of(cls, grouping: Grouping, rows: Residuals) -> "GroupCounts":
+        if grouping.serial:
+            return cls(0, np.empty(0, np.int64))
+        keys, counts = np.unique(grouping.keys(rows), return_counts=True)
+        return cls(len(keys) * _unit_width(len(rows.y), len(rows.z)), keys[counts > _LARGE_SHARE * len(rows)])
+
+    def __add__(self, other: "GroupCounts") -> "GroupCounts":
+        return GroupCounts(self.cells + other.cells, np.union1d(self.large, other.large))
 
 
 class WhitenedTerms(NamedTuple):
@@ -69,30 +89,56 @@ def squares_by(
     grouping: Grouping,
     scorer: Scorer,
     design: WhitenedTerms,
-    pages: int,
-    cells: int,
+    rows: Passes[Residuals],
+    counts: GroupCounts,
     jackknife: bool,
 ) -> Search[tuple[Squares, int]]:
-    """The squares of the units' scores, and the number of units. Rows are gathered about `cells` values at a time."""
-    total, count = None, 0
-    for page in range(pages):
-        query = _UnitQuery(grouping, scorer, design, page, pages, jackknife)
-        if (found := (yield from ask(query))) is None:
-            continue
-        units = found.closed(np.ones(len(found.ids), bool))
-        total, count = add(total, units.squares), count + units.count + len(units.ids)
-        width = len(design.terms)
-        sizes = np.minimum(units.sums[:, -1] / grouping.copies, 2 * width) * width
-        for run in np.split(np.arange(len(sizes)), 1 + np.flatnonzero(np.diff(np.cumsum(sizes) // cells))):
-            if len(run):
-                keys = np.unique(units.ids[run, None] + np.arange(grouping.copies))
-                factors = yield from ask(_FactorQuery(grouping, scorer, design, keys))
-                total = reduce(add, _heavy_squares(query, units.ids[run], units.sums[run], factors), total)
+    """The squares of the units' scores, and the number of units."""
+    query, width = _UnitQuery(grouping, scorer, design, jackknife, grouping.serial is not None), len(design.terms)
+    if isinstance(rows.rows, Partitions) and counts.cells > _HELD_CELLS:
+        found = _after_dealing(query, rows.rows, counts.large)
+    else:
+        found = yield from ask(query)
+    units = found.closed(np.ones(len(found.ids), bool))
+    total, sizes = units.squares, np.minimum(units.sums[:, -1] / grouping.copies, 2 * width) * width
+    for run in np.split(np.arange(len(sizes)), 1 + np.flatnonzero(np.diff(np.cumsum(sizes) // _HELD_CELLS))):
+        if len(run):
+            keys = np.unique(units.ids[run, None] + np.arange(grouping.copies))
+            factors = yield from ask(_FactorQuery(grouping, scorer, design, keys))
+            total = reduce(add, _heavy_squares(query, units.ids[run], units.sums[run], factors), total)
     assert total is not None
-    return total._replace(meat=total.meat / grouping.copies), count
+    return total._replace(meat=total.meat / grouping.copies), units.count + len(units.ids)
 
 
-def unit_width(d: int, p: int) -> int:
+def _after_dealing(query: "_UnitQuery", rows: Partitions[Residuals], large: Integers) -> "_Units":
+    """Each group but the large ones goes whole to one partition, and is squared there."""
+    count = len(rows.recipes)
+    with TemporaryDirectory(prefix="mcqr-groups-") as folder:
+        dealt = rows.shuffled(partial(_cut, query.grouping, large, count), count, Path(folder))
+        return cast(_Units, dealt.total(partial(_of_whole_groups, query, large)))
+
+
+def _cut(grouping: Grouping, large: Integers, count: int, rows: Residuals | None) -> list[tuple[int, Residuals]]:
+    if not rows:
+        return []
+    keys = grouping.keys(rows)
+    marks = mix(np.where(np.isin(keys, large), rows.index, keys))
+    return rows.dealt((marks % np.uint64(count)).astype(np.int64), count)
+
+
+def _of_whole_groups(query: "_UnitQuery", large: Integers, rows: Residuals | None) -> "_Units | None":
+    if rows is None:
+        return None
+    keys = query.grouping.keys(rows)
+    order, found = np.lexsort((rows.index, keys)), None
+    spread = np.isin(keys[order], large)
+    if not spread.all():
+        whole = replace(query, in_order=True)(rows.take(order[~spread]))
+        found = replace(whole.closed(np.ones(len(whole.ids), bool)), query=query)
+    return add(found, query(rows.take(order[spread]))) if spread.any() else found
+
+
+def _unit_width(d: int, p: int) -> int:
     """How many numbers are held for each unit."""
     return (d + 2) * (1 + p) + 3
 
@@ -108,18 +154,15 @@ class _UnitQuery:
     grouping: Grouping
     scorer: Scorer
     design: WhitenedTerms
-    page: int
-    pages: int
     jackknife: bool
+    in_order: bool  # whether the keys only rise
 
-    def __call__(self, rows: Residuals) -> "_Units | None":
-        if self.pages > 1:
-            rows = _taken(rows, self.grouping.keys(rows) % self.pages == self.page)
-        return self.scorer.in_slabs(self._units, rows) if len(rows) else None
+    def __call__(self, rows: Residuals) -> "_Units":
+        return self.scorer.in_slabs(self._units, rows)
 
     def _units(self, rows: Residuals) -> "_Units":
         (d, n), terms, weights = rows.y.shape, self.design.terms @ self.design.whitener, rows.weights
-        values = np.empty((unit_width(d, len(rows.z)), n))
+        values = np.empty((_unit_width(d, len(rows.z)), n))
         scores, shares, totals, rest = np.split(values, np.cumsum([d, 1, 1]) * len(terms))
         self.scorer.fill(rows, weights, scores)
         shares[:] = (terms[:, :1] + terms[:, 1:] @ rows.z) ** 2 * weights
@@ -152,8 +195,8 @@ class _Units:
         return _Units(ids, sums, span, self.query, squares, self.count + other.count).tidied()
 
     def tidied(self) -> "_Units":
-        """Rows come in order, so a serial window is complete once keys on both sides of it have been seen."""
-        if self.query.grouping.serial is None:
+        """If keys come in order, a unit is complete once keys on both sides of it have been seen."""
+        if not self.query.in_order:
             return self
         return self.closed((self.ids > self.span[0]) & (self.ids + self.query.grouping.copies <= self.span[1]))
 
@@ -219,7 +262,7 @@ class _FactorQuery:
     keys: Integers
 
     def __call__(self, rows: Residuals) -> _Factors | None:
-        rows = _taken(rows, np.isin(self.grouping.keys(rows), self.keys))
+        rows = rows if (chosen := np.isin(self.grouping.keys(rows), self.keys)).all() else rows.where(chosen)
         return self.scorer.in_slabs(self._factors, rows) if len(rows) else None
 
     def _factors(self, rows: Residuals) -> _Factors:
@@ -248,10 +291,6 @@ def _heavy_squares(query: _UnitQuery, ids: Integers, sums: Floats, factors: _Fac
             scores = scores + np.hstack([slopes[:, :, 1:].reshape(len(at), -1), centre[:, :, 0]])
         heavy = heavy_sums(axes, leverage, weights, design.terms, design.apart)
         yield Squares(gram(scores.T), Light.of(shares[:0], weights[:0]), heavy)
-
-
-def _taken(rows: Residuals, chosen: np.ndarray) -> Residuals:
-    return rows if chosen.all() else rows.where(chosen)
 
 
 def _sum_by(keys: Integers, values: Floats) -> tuple[Integers, Floats]:

@@ -10,7 +10,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.execution.passes import Search, ask, in_slabs, together
 from mcqr_dist.inference.bread import BreadQuery, BreadSums, Rescaling, bread, curvature_noise
-from mcqr_dist.inference.dependence import Grouping, WhitenedTerms, squares_by, unit_width
+from mcqr_dist.inference.dependence import GroupCounts, Grouping, WhitenedTerms, squares_by
 from mcqr_dist.inference.jackknife import Correction, correction
 from mcqr_dist.inference.scores import Largest, PlainScorer, RowQuery, Scorer, TransportScorer
 from mcqr_dist.inference.wald import CovarianceNoise
@@ -20,8 +20,6 @@ from mcqr_dist.model.problem import Problem
 from mcqr_dist.solvers.solve import Solution
 
 _MOST_GROUPS = 0.95  # for each row; with more, nine groups in ten or so are single rows
-# A page of groups holds this share of the data's values, within these bounds.
-_PAGE_SHARE, _PAGE_CELLS = 1 / 12, (2**22, 2**26)
 
 
 class Sandwich(NamedTuple):
@@ -104,7 +102,7 @@ def _terms(problem: Problem) -> Floats:
 class _Survey(NamedTuple):
     leverage: Largest
     products: Floats  # Σ w·(1, z)·(1, z)ᵀ
-    pieces: list[int]  # for each grouping, the groups of all partitions together
+    counts: list[GroupCounts]  # for each grouping
 
 
 @dataclass(frozen=True)
@@ -113,10 +111,8 @@ class _SurveyQuery:
 
     def __call__(self, rows: Residuals) -> _Survey:
         products = in_slabs(lambda run: design_gram(run.z, run.weights), rows, 32 * len(rows.z))
-        pieces = [
-            0 if way.serial else 1 + int(np.count_nonzero(np.diff(np.sort(way.keys(rows))))) for way in self.groupings
-        ]
-        return _Survey(Largest.of(rows.leverage, rows), products, pieces)
+        counts = [GroupCounts.of(way, rows) for way in self.groupings]
+        return _Survey(Largest.of(rows.leverage, rows), products, counts)
 
 
 def groupings(problem: Problem) -> list[Grouping]:
@@ -134,13 +130,11 @@ def _meats(problem: Problem, scorer: Scorer, jackknife: bool) -> Search[_Meats]:
     if not ways:
         (meat, light, heavy), neighbours, leverage = yield from ask(RowQuery(scorer, terms, jackknife))
         return _Meats([meat], [correction(light, heavy, len(terms))], [], _serial(neighbours), leverage)
-    survey, d = (yield from ask(_SurveyQuery(ways))), len(problem.pilot.centre)
+    survey = yield from ask(_SurveyQuery(ways))
     design = WhitenedTerms.of(survey.products, terms, problem.crossing_share > 0)
-    cells = int(np.clip(_PAGE_SHARE * n * (d + len(terms)), *_PAGE_CELLS))
     found = _Meats([], [], [], 0.0, survey.leverage)
-    for way, pieces in zip(ways, survey.pieces, strict=True):
-        pages = 1 + pieces * unit_width(d, len(terms) - 1) // cells
-        (meat, light, heavy), count = yield from squares_by(way, scorer, design, pages, cells, jackknife)
+    for way, counts in zip(ways, survey.counts, strict=True):
+        (meat, light, heavy), count = yield from squares_by(way, scorer, design, problem.rows, counts, jackknife)
         if len(way.ways) == 1:
             _require_groups(count, n)
             found.group_counts.append(count)

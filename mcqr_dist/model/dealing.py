@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats, Integers
+from mcqr_dist.arrays import Floats
 from mcqr_dist.data.rows import Rows
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.model.design import Moments
@@ -61,12 +61,7 @@ def _number_copies(rows: Residuals | None) -> Residuals | None:
 
 
 def _cut(count: int, rows: Residuals | None) -> list[tuple[int, Residuals]]:
-    if rows is None:
-        return []
-    targets: Integers = (rows.index % np.uint64(count)).astype(np.int64)
-    order = np.argsort(targets, kind="stable")
-    runs = np.split(order, np.searchsorted(targets[order], np.arange(1, count)))
-    return [(target, rows[run]) for target, run in enumerate(runs) if len(run)]
+    return [] if rows is None else rows.dealt((rows.index % np.uint64(count)).astype(np.int64), count)
 
 
 def _finish(steps: Floats, rows: Residuals | None) -> Residuals | None:

@@ -220,8 +220,16 @@ class Columns:
 
     def where(self, chosen: np.ndarray) -> Self:
         """As indexing by a mask, but each line of the result is contiguous."""
-        at = np.flatnonzero(chosen)
+        return self.take(np.flatnonzero(chosen))
+
+    def take(self, at: Integers) -> Self:
         return self._each(lambda _, values: _taken(values, at))
+
+    def dealt(self, targets: Integers, count: int) -> list[tuple[int, Self]]:
+        """The rows that go to each of `count` partitions, as `Partitions.shuffled` takes them."""
+        order = np.argsort(targets, kind="stable")
+        runs = np.split(order, np.searchsorted(targets[order], np.arange(1, count)))
+        return [(target, self.take(run)) for target, run in enumerate(runs) if len(run)]
 
     def with_weight(self) -> Self:
         return self if self.weights.all() else self.where(self.weights > 0)
