@@ -125,6 +125,27 @@ def test_scores_that_were_taken_too_early_are_taken_again(options, monkeypatch):
     assert mcqr_dist.fit(data, **options).all_std_errors == pytest.approx(plain.all_std_errors, rel=0.01)
 
 
+@pytest.mark.parametrize("kind", ["gap", "two values", "codes", "weights"])
+def test_shared_passes_give_the_same_fit_of_awkward_data(kind, monkeypatch, tmp_path):
+    x, y, coef = draw(100_000, d=1)
+    rng, options = np.random.default_rng(0), {}
+    if kind == "gap":
+        y = x @ coef.T + rng.choice([-1, 1], y.shape, p=[0.498, 0.502]) + rng.normal(size=y.shape) / 20
+    elif kind == "two values":
+        y = 1.0 * (y > 3)
+    elif kind == "codes":
+        y[::10], options = -9999, {"keep_all_rows": True}
+    else:
+        options = {"weights": rng.lognormal(size=len(y))}
+    plain = mcqr_dist.fit((x, y), **options)
+    as_if_huge(monkeypatch)
+    monkeypatch.setattr(journal, "QUIET_SECONDS", 0)
+    shared = mcqr_dist.fit((x, y), out=tmp_path / "fit.json", **options)
+    assert shared.converged
+    assert np.abs((shared.estimates - plain.estimates) / plain.all_std_errors).max() < 0.1
+    assert shared.std_error == pytest.approx(plain.std_error, rel=0.02)
+
+
 def test_a_problem_is_frozen_and_a_warm_start_needs_no_samples():
     with opened(draw(30_000)[:2], None, fit_options({}), silent) as dataset:
         problem = prepare(dataset, {})

@@ -19,6 +19,7 @@ from mcqr_dist.solvers.stopping import Status, worst
 R = TypeVar("R")
 
 _SAMPLE_SOFTENING = 0.1  # whitened; under less, a sample would say little of how the slopes drag a median
+_LONGEST_STEP = 1.0  # whitened, for steps with no line search: in a gap between clusters there is no curvature
 _LEAST_TOL = 1e-7  # the gradient is lost in rounding error below this
 _MAX_PASSES = 200  # it takes under twenty, and `max_passes` is for the slopes
 
@@ -148,7 +149,8 @@ class Follower:
             before = replace(query, location=softer)(sample)
             after = LocationQuery(softer, slopes[softer.columns], query.centre)(sample)
             drag = solve_positive(before.hessian, after.gradient - before.gradient)
-            centres.append(query.centre - solve_positive(sums.hessian, sums.gradient) - drag)
+            step = solve_positive(sums.hessian, sums.gradient) + drag
+            centres.append(query.centre - step / max(1.0, float(np.linalg.norm(step)) / _LONGEST_STEP))
         return np.concatenate(centres)
 
     def finish(self, slopes: Floats) -> Search[tuple[Floats, Status]]:
