@@ -61,7 +61,9 @@ def scatter(axis: Axes, rows: Survey, across: Floats | Integers, up: Floats, lab
     worst = worst[np.argsort(across[worst], kind="stable")]
     # The worst rows crowd together, so their numbers are spread along the nearer edge.
     high = up[worst] >= np.median(up)
-    for near, edge in ((worst[high], 1.0), (worst[~high], 0.01)):
+    # Clipping each line at its label and its point would take a fifth of a report's time.
+    line = {"arrowstyle": "-", "color": FAINT, "linewidth": 0.4, "patchA": None, "shrinkA": 0, "shrinkB": 0}
+    for near, edge, start in ((worst[high], 1.0, 0), (worst[~high], 0.01, 1)):
         for place, at in enumerate(near):
             axis.annotate(
                 str(rows.shown.index[at]),
@@ -71,6 +73,6 @@ def scatter(axis: Axes, rows: Survey, across: Floats | Integers, up: Floats, lab
                 ha="center",
                 va="bottom",
                 fontsize=7,
-                arrowprops={"arrowstyle": "-", "color": FAINT, "linewidth": 0.4},
+                arrowprops=line | {"relpos": (0.5, start)},
             )
     axis.margins(y=0.12)
