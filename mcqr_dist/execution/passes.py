@@ -64,28 +64,10 @@ class Several:
         return [query(rows) if rows else None for query in self.queries]
 
 
-def together(searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> Search[list[R]]:
-    """Run searches side by side, so that one read of the rows serves them all."""
-    results: dict[int, R] = {}
-    answers: dict[int, object] = dict.fromkeys(range(len(searches)))
-    started = False
-    while True:
-        queries = {}
-        for number, answer in answers.items():
-            try:
-                queries[number] = searches[number].send(answer)
-            except StopIteration as end:
-                results[number] = end.value
-        if started:
-            after_pass()
-        if not queries:
-            return [results[number] for number in range(len(searches))]
-        answers = dict(zip(queries, (yield Several(list(queries.values()))), strict=True))
-        started = True
+class Stepper(Generic[R]):
+    """A search under way. It waits for the answer to `query`, and once that is None it has its `result`."""
 
-
-class Passenger(Generic[R]):
-    """A search that is answered on the passes that others make."""
+    result: R
 
     def __init__(self, search: Search[R]) -> None:
         self._search = search
@@ -96,14 +78,23 @@ class Passenger(Generic[R]):
         try:
             self.query = self._search.send(answer)
         except StopIteration as end:
-            self.query, self._result = None, end.value
+            self.query, self.result = None, end.value
 
     def rest(self) -> Search[R]:
         """What is left of the search."""
         while self.query is not None:
             self.take((yield self.query))
-        result: R = self._result
-        return result
+        return self.result
+
+
+def together(searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> Search[list[R]]:
+    """Run searches side by side, so that one read of the rows serves them all."""
+    steppers = [*map(Stepper, searches)]
+    while waiting := {stepper: stepper.query for stepper in steppers if stepper.query is not None}:
+        for stepper, answer in zip(waiting, (yield Several(list(waiting.values()))), strict=True):
+            stepper.take(answer)
+        after_pass()
+    return [stepper.result for stepper in steppers]
 
 
 @dataclass(frozen=True)
@@ -112,7 +103,7 @@ class Passes(Generic[T]):
 
     rows: T | Partitions[T]
     journal: Journal | None = None
-    passenger: Passenger[Any] | None = None  # its answers are not checkpointed
+    passenger: Stepper[Any] | None = None  # is answered on the passes that others make, and not checkpointed
 
     def map(self, function: Callable[[T], R]) -> "Passes[R]":
         return Passes(self.rows.map(function) if isinstance(self.rows, Partitions) else function(self.rows))
@@ -128,13 +119,10 @@ class Passes(Generic[T]):
 
     def run(self, searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> list[R]:
         """Answer the searches' queries until each has its result."""
-        search, answer = together(searches, after_pass), None
-        while True:
-            try:
-                query = search.send(answer)
-            except StopIteration as end:
-                return list(end.value)
-            answer = self._total(query) if self.journal is None else self.journal.answer(query, self._total)
+        stepper = Stepper(together(searches, after_pass))
+        while (query := stepper.query) is not None:
+            stepper.take(self._total(query) if self.journal is None else self.journal.answer(query, self._total))
+        return stepper.result
 
     def _total(self, query: Query) -> Any:
         if self.passenger is not None and self.passenger.query is not None:

@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import Partitions
-from mcqr_dist.execution.passes import Passes, Query, Search, together
+from mcqr_dist.execution.passes import Passes, Query, Search, Stepper, together
 from mcqr_dist.inference.bread import BreadQuery, sensitivity
 from mcqr_dist.inference.sandwich import infer
 from mcqr_dist.model.dataset import Dataset
@@ -68,13 +68,10 @@ class _Reweighted:
 
 
 def reweighted(search: Search[R], weights: Weights) -> Search[R]:
-    answer = None
-    while True:
-        try:
-            query = search.send(answer)
-        except StopIteration as end:
-            return end.value
-        answer = yield _Reweighted(query, weights)
+    stepper = Stepper(search)
+    while stepper.query is not None:
+        stepper.take((yield _Reweighted(stepper.query, weights)))
+    return stepper.result
 
 
 Draws = dict[int, Floats | None]  # by replicate: intercepts and slopes (d, 1 + p), or None if it did not converge

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.execution.passes import Passenger, Search, ask, together
+from mcqr_dist.execution.passes import Search, Stepper, ask, together
 from mcqr_dist.inference.explained import r_squared
 from mcqr_dist.inference.sandwich import Sandwich, sandwich, square_scores
 from mcqr_dist.model.pilot import Residuals
@@ -27,10 +27,10 @@ class Inspection:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._early: tuple[Solution, Passenger[list[Any]]] | None = None
+        self._early: tuple[Solution, Stepper[list[Any]]] | None = None
 
-    def board(self, near: Solution) -> Passenger[list[Any]]:
-        self._early = near, Passenger(self._search(near))
+    def board(self, near: Solution) -> Stepper[list[Any]]:
+        self._early = near, Stepper(self._search(near))
         return self._early[1]
 
     def finish(self, solution: Solution) -> tuple[Sandwich, Summary]:

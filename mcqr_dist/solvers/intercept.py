@@ -7,7 +7,7 @@ import numpy as np
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.journal import journalled
-from mcqr_dist.execution.passes import Search, Several, ask, in_slabs, together
+from mcqr_dist.execution.passes import Search, Several, Stepper, ask, in_slabs, together
 from mcqr_dist.kernels import kernel
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.problem import InterceptTerm, Problem
@@ -126,18 +126,17 @@ class Follower:
 
     def behind(self, search: Search[R]) -> Search[R]:
         """The same search of several terms' prices, with the intercept's query added to each pass."""
-        answer = None
-        while True:
-            try:
-                prices = cast(Several, search.send(answer))
-            except StopIteration as end:
-                return cast(R, end.value)
+        stepper = Stepper(search)
+        while stepper.query is not None:
+            prices = cast(Several, stepper.query)
             for query in cast(list[PriceQuery], prices.queries):
                 self._slopes[query.term.columns] = query.slopes
             slopes, centre = self._slopes.copy(), self.centre(self._slopes)
             queries = [LocationQuery(at, slopes[at.columns], centre[at.columns]) for at in self._problem.locations]
             answer, sums = yield Several([prices, Several(queries)])
             self._last = list(zip(queries, sums, strict=True))
+            stepper.take(answer)
+        return stepper.result
 
     def centre(self, slopes: Floats) -> Floats:
         """Where the intercept should be under these slopes."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mcqr_dist.arrays import Floats
-from mcqr_dist.execution.passes import Passenger, Passes, Search, together
+from mcqr_dist.execution.passes import Passes, Search, Stepper, together
 from mcqr_dist.model.pilot import CLIP, Residuals
 from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.smoothing import Smoothing, for_errors, for_estimate
@@ -69,7 +69,7 @@ def solve(
     problem: Problem,
     start: Solution | None = None,
     listener: Listener = silent,
-    board: Callable[[Solution], Passenger[Any]] | None = None,
+    board: Callable[[Solution], Stepper[Any]] | None = None,
 ) -> Solution:
     """Minimise each term of the loss, and then find the intercept.
 
@@ -99,9 +99,12 @@ def solve(
 
     listener(Progress("intercept"))
     slopes = np.vstack([term.slopes for term in terms])
-    guess = np.zeros(len(slopes)) if start is None else start.centre
-    centring = find_centre(problem.locations, slopes, guess, n, options["tol"])
-    [(centre, centred)] = rows.run([stages.follower.finish(slopes) if stages.follower else centring])
+    if stages.follower is not None:
+        centring = stages.follower.finish(slopes)
+    else:
+        guess = np.zeros(len(slopes)) if start is None else start.centre
+        centring = find_centre(problem.locations, slopes, guess, n, options["tol"])
+    [(centre, centred)] = rows.run([centring])
     # Far residuals were clipped around the pilot, which is harmless only while the fit stays near it.
     harmless = np.abs(slopes).max(initial=0.0) < CLIP / 100 or not problem.sample.stretch.any()
     status = worst(*(term.status for term in terms), centred, "converged" if harmless else "far from the pilot")
