@@ -15,11 +15,11 @@ _BATCH = 10
 
 
 @contextmanager
-def study(description, repetitions):
+def study(description, repetitions, first_seed=1000):
     """Parse the command line, and yield `repeat(trial, *case, share=1)`: an array with each seed's result."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--repetitions", type=int, default=repetitions)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=first_seed)
     parser.add_argument("--cluster", metavar="NAME", help="Run on this named cluster, and not on local workers.")
     options = parser.parse_args()
     with mcqr_dist.cluster.connect(options.cluster) if options.cluster else local_workers(CPU_COUNT) as client:
