@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-newest test-clusters lint setup
+.PHONY: demo test test-clusters lint setup
 
 setup: $(VENV)/.installed
 
@@ -18,10 +18,6 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2
-
-# The store and table tests on the newest Python. Needs micromamba.
-test-newest:
-	.ci/check-newest
 
 # Real SSH hosts and a real SLURM. Needs root on Debian.
 test-clusters: setup

@@ -1,6 +1,6 @@
 # One image for the scheduler, the workers and the driver. From the repository's root:
 #     docker build --file deploy/Dockerfile --tag mcqr-dist:0.3.0 .
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 COPY . /src
 RUN python -m pip install --no-cache-dir "/src[s3]"

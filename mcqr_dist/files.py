@@ -61,7 +61,7 @@ def _places(given: object) -> Iterator[Path]:
 def _same(one: Path, other: Path) -> bool:
     try:
         return one.samefile(other)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import ParamSpec, TypeVar
 
 import numpy as np
 from numba import njit
@@ -12,11 +11,8 @@ from numba.core.caching import FunctionCache
 from mcqr_dist.arrays import Floats
 from mcqr_dist.progress import Listener, Progress
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def kernel(function: Callable[P, R]) -> Callable[P, R]:
+def kernel[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Compile on first use, and cache beside the package or, if that is read-only, in the user's cache folder."""
     compiled = njit(nogil=True, fastmath={"contract", "reassoc", "nsz", "arcp"}, error_model="numpy")(function)
     with suppress(RuntimeError):  # Numba found no folder that it can write to

@@ -12,7 +12,6 @@ from typing import (
     Literal,
     NamedTuple,
     TypedDict,
-    TypeVar,
     Union,
     cast,
     get_args,
@@ -50,8 +49,6 @@ ReferenceName = Literal["gaussian", "iid-gaussian", "cube", "spherical", "ball",
 BOOTSTRAPS, FORMATS, INTERVALS, NOISES, REFERENCES = map(
     get_args, (BootstrapKind, TableFormat, IntervalKind, Noise, ReferenceName)
 )
-
-Declared = TypeVar("Declared", bound=Mapping[str, object])
 
 
 class Option(NamedTuple):
@@ -144,7 +141,7 @@ def declared(kind: type) -> dict[str, Option]:
     return {name: option._replace(types=members(hint)) for name, (hint, option) in hints.items()}
 
 
-def completed(kind: type[Declared], given: Mapping[str, object]) -> Declared:
+def completed[Declared: Mapping[str, object]](kind: type[Declared], given: Mapping[str, object]) -> Declared:
     """Those of the given options that `kind` declares, with defaults for the rest. Choices and flags are checked."""
     values = {name: given.get(name, option.default) for name, option in declared(kind).items()}
     for name in values.keys() & given.keys():

@@ -17,7 +17,7 @@ class Quantiles:
     weights: Floats  # (m,)
 
     @classmethod
-    def of(cls, values: Floats, weights: Floats | None) -> "Quantiles":
+    def of(cls, values: Floats, weights: Floats | None) -> Quantiles:
         n = values.shape[1]
         if n <= _POINTS:
             return cls(np.ascontiguousarray(values), np.ones(n) if weights is None else weights)
@@ -29,7 +29,7 @@ class Quantiles:
         chosen = [quantile(line, weights, levels) for line in values]
         return cls(np.array(chosen), np.full(_POINTS, weights.sum() / _POINTS))
 
-    def __add__(self, other: "Quantiles") -> "Quantiles":
+    def __add__(self, other: Quantiles) -> Quantiles:
         values, weights = np.hstack([self.values, other.values]), np.append(self.weights, other.weights)
         return Quantiles(values, weights) if len(weights) <= 8 * _POINTS else Quantiles.of(values, weights)
 

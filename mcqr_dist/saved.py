@@ -7,14 +7,12 @@ from a dataclass's `__post_init__` is reported like a wrong type.
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, TypedDict
 
 import msgspec
 
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike
-
-T = TypeVar("T")
 
 if TYPE_CHECKING:
     Number = float
@@ -125,7 +123,7 @@ class SavedTransport(TypedDict):
     interval_spread: NotRequired[SavedSpread]
 
 
-def read_saved(path: PathLike, declared: type[T], what: str, newest_version: int) -> T:
+def read_saved[T](path: PathLike, declared: type[T], what: str, newest_version: int) -> T:
     """Read a JSON file that should hold `what`, such as "a saved fit"."""
     try:
         saved = json.loads(Path(path).expanduser().read_bytes(), parse_constant=lambda _: None)
@@ -136,7 +134,7 @@ def read_saved(path: PathLike, declared: type[T], what: str, newest_version: int
     return versioned(saved, declared, path, what, newest_version)
 
 
-def versioned(saved: object, declared: type[T], where: object, what: str, newest_version: int) -> T:
+def versioned[T](saved: object, declared: type[T], where: object, what: str, newest_version: int) -> T:
     """As `checked`, for an object with a `format_version`, which this release must know."""
     version = saved.get("format_version") if isinstance(saved, dict) else None
     if type(version) is not int or version < 1:
@@ -148,7 +146,7 @@ def versioned(saved: object, declared: type[T], where: object, what: str, newest
     return checked(saved, declared, where, what)
 
 
-def checked(saved: object, declared: type[T], where: object, what: str) -> T:
+def checked[T](saved: object, declared: type[T], where: object, what: str) -> T:
     """Parsed JSON as the declared type, or an error that names the field at fault."""
     try:
         return msgspec.convert(saved, declared, dec_hook=_numeric)

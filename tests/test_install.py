@@ -1,3 +1,4 @@
+import inspect
 import os
 import shutil
 import subprocess
@@ -75,3 +76,11 @@ def test_overlapping_tasks_hold_blas_to_one_thread_and_then_restore_it():
     alone.set()
     second.join()
     assert (seen, counts()) == ([{1}], before)
+
+
+def test_editors_can_read_every_public_signature():
+    """Python evaluates annotations when they are asked for, so each name in them must exist or be quoted."""
+    public = [getattr(mcqr_dist, name) for name in mcqr_dist.__all__] + [*vars(mcqr_dist.cluster).values()]
+    methods = [method for owner in filter(inspect.isclass, public) for _, method in inspect.getmembers(owner)]
+    returns = [inspect.signature(f).return_annotation for f in filter(inspect.isfunction, public + methods)]
+    assert mcqr_dist.Fit in returns

@@ -56,7 +56,7 @@ def full_lp(f, a, b, method="highs"):
 
 def least_expectation(f, a, b, q):
     """The least mean of q (n, classes) among the distributions on the rows of f whose features lie in [a, b]."""
-    phi = sparse.kron(np.eye(q.shape[1]), f.T)
+    phi = sparse.kron(sparse.eye_array(q.shape[1]), f.T)
     return optimum(q.T.ravel(), sparse.vstack([phi, -phi]), np.append(b, -a), np.ones((1, q.size)), [1])
 
 
@@ -67,7 +67,7 @@ def rule_bounds(f, a, b, h):
 def largest_bayes_error(f, a, b):
     """The most that 1 - Σ_x max_y p(x, y) can be, among the same distributions."""
     n, count = len(f), len(a) // f.shape[1]
-    phi, tops = sparse.kron(np.eye(count), f.T), sparse.kron(np.ones((count, 1)), sparse.eye_array(n))
+    phi, tops = sparse.kron(sparse.eye_array(count), f.T), sparse.kron(np.ones((count, 1)), sparse.eye_array(n))
     rows = sparse.block_array([[phi, None], [-phi, None], [sparse.eye_array(n * count), -tops]])
     is_top = np.repeat([0.0, 1.0], [n * count, n])
     return 1 - optimum(is_top, rows, np.concatenate([b, -a, np.zeros(n * count)]), [1 - is_top], [1])

@@ -1,6 +1,8 @@
+import io
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,6 +48,7 @@ def test_zips_open_groups_and_home_paths_are_stores(expected, tmp_path, monkeypa
         folder,
         zarr.open_group(path),
         zarr.open_group(memory),
+        zarr.open_group(zarr.storage.ZipStore(io.BytesIO(Path(contents).read_bytes())), mode="r"),
         "~/d.zarr",
         f"file://{path}",
     ):

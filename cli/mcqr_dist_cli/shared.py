@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TypeVar, cast
+from typing import cast
 
 import click
 from click.core import ParameterSource
@@ -16,7 +16,6 @@ from mcqr_dist.text import printable
 NOT_CONVERGED = 3
 
 CommandBody = Callable[..., None]
-Keywords = TypeVar("Keywords", bound=Mapping[str, object])
 
 
 def options_of(kind: type) -> Callable[[CommandBody], CommandBody]:
@@ -43,7 +42,7 @@ def options_of(kind: type) -> Callable[[CommandBody], CommandBody]:
     return decorate
 
 
-def given(options: Keywords) -> Keywords:
+def given[Keywords: Mapping[str, object]](options: Keywords) -> Keywords:
     """The options that the user typed. Defaults belong to the library."""
     source = click.get_current_context().get_parameter_source
     return cast(Keywords, {name: value for name, value in options.items() if source(name) != ParameterSource.DEFAULT})
@@ -59,7 +58,7 @@ def echo_json(value: object) -> None:
     click.echo(json.dumps(value, indent=1, allow_nan=False))
 
 
-def load_fit(path: str) -> "mcqr_dist.Fit":
+def load_fit(path: str) -> mcqr_dist.Fit:
     fit = mcqr_dist.load(path)
     if not fit.converged:
         click.echo(printable(f"Warning: {path} did not converge, so do not rely on it."), err=True)
@@ -67,7 +66,7 @@ def load_fit(path: str) -> "mcqr_dist.Fit":
 
 
 def finish(
-    result: "mcqr_dist.Fit | mcqr_dist.GroupFits | mcqr_dist.Comparison", as_json: bool, verbose: bool = False
+    result: mcqr_dist.Fit | mcqr_dist.GroupFits | mcqr_dist.Comparison, as_json: bool, verbose: bool = False
 ) -> None:
     if as_json:
         click.echo(result.to_json().rstrip() if isinstance(result, Mapping) else json_text(result.to_dict()))

@@ -79,7 +79,7 @@ class Plan:
         require_count("cores", self.cores, 1, MAX_WORKERS)
 
     @classmethod
-    def of(cls, given: Mapping[str, object]) -> "Plan":
+    def of(cls, given: Mapping[str, object]) -> Plan:
         require_known(ClusterOptions, given, "A cluster's")
         options = completed(ClusterOptions, given)
         kind, cores = options["kind"], 1 if options["cores"] is None else options["cores"]

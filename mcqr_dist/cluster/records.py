@@ -103,7 +103,7 @@ class ClusterRecord:
         try:
             process = psutil.Process(self.pid)
             return process if self.token in process.cmdline() else None
-        except (psutil.NoSuchProcess, psutil.AccessDenied):
+        except psutil.NoSuchProcess, psutil.AccessDenied:
             return None
 
     def is_stale(self) -> bool:

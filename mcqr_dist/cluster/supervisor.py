@@ -35,7 +35,7 @@ class WorkerSupervisor:
         self._lock = threading.Lock()
         self._slots: list[_Slot] = []
 
-    def __enter__(self) -> "WorkerSupervisor":
+    def __enter__(self) -> WorkerSupervisor:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -7,7 +7,6 @@ import zipfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import zarr
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
@@ -18,8 +17,6 @@ from zarr.storage import FsspecStore, LocalStore, ZipStore
 
 from mcqr_dist.data.storage import absolute, filesystem_at, pause_after, reading
 from mcqr_dist.errors import InputError
-
-T = TypeVar("T")
 
 _METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
 _BLOSC_HEADER = 16  # bytes, of which the last four give the length of the whole chunk
@@ -34,13 +31,12 @@ class Location:
     allow_missing: bool
 
     @classmethod
-    def of(cls, data: "str | os.PathLike[str] | zarr.Group | zarr.Array", allow_missing: bool) -> "Location":
+    def of(cls, data: str | os.PathLike[str] | zarr.Group | zarr.Array, allow_missing: bool) -> Location:
         if not isinstance(data, zarr.Group | zarr.Array):
             return cls(absolute(data), "", allow_missing)
         store = data.store
-        if isinstance(store, LocalStore | ZipStore):
-            return cls(absolute(store.root if isinstance(store, LocalStore) else store.path), data.path, allow_missing)
-        return cls(store, data.path, allow_missing)
+        path = store.root if isinstance(store, LocalStore) else store.path if isinstance(store, ZipStore) else None
+        return cls(store if path is None else absolute(path), data.path, allow_missing)
 
     def __str__(self) -> str:
         return f"{self.store}/{self.path}".removesuffix("/")
@@ -116,7 +112,7 @@ class _CheckedStore(Store):
             return max(_BLOSC_HEADER, int.from_bytes(value[12:_BLOSC_HEADER].to_bytes(), "little"))
         return 1
 
-    async def _retried(self, request: Callable[[], Awaitable[T]]) -> T:
+    async def _retried[T](self, request: Callable[[], Awaitable[T]]) -> T:
         tries = 0
         while True:
             try:

@@ -33,7 +33,7 @@ class CheckedArray:
         self.location, self.raw, self.attrs = location, opened, dict(opened.attrs)
 
     @classmethod
-    def of(cls, array: zarr.Array, allow_missing: bool) -> "CheckedArray":
+    def of(cls, array: zarr.Array, allow_missing: bool) -> CheckedArray:
         return cls(Location.of(array, allow_missing))
 
     def __reduce__(self) -> tuple[type, tuple[Location]]:

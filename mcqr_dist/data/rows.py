@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from dask.delayed import Delayed
     from distributed import Client
 
-R = TypeVar("R")
 
 MAX_CLASSES = 50
 GROUPINGS = ("groups", "crossed")  # the arrays that hold the codes of A and B in A+B
@@ -121,7 +120,7 @@ def checksum(rows: Rows) -> int:
     return value
 
 
-def noting_checksum(function: Callable[[Rows], R], rows: Rows) -> tuple[R, Counter[int]]:
+def noting_checksum[R](function: Callable[[Rows], R], rows: Rows) -> tuple[R, Counter[int]]:
     """For a first pass. Added over the partitions, the second result is what `require_unchanged` takes."""
     return function(rows), Counter([rows.checksum])
 

@@ -35,7 +35,7 @@ class Split(NamedTuple):
     def tables(self) -> Iterator[ParsedTable]:
         return (_part(self.table, start, stop) for start, stop in pairwise(self.edges.tolist()))
 
-    def some(self, start: int, stop: int) -> "Split":
+    def some(self, start: int, stop: int) -> Split:
         edges = self.edges[start : stop + 1]
         return Split(_part(self.table, int(edges[0]), int(edges[-1])), self.keys[start:stop], edges - edges[0])
 

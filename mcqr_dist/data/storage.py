@@ -10,13 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 import fsspec
 
 from mcqr_dist.errors import InputError, MCQRError, StorageError
-
-T = TypeVar("T")
 
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between the tries of one request
 
@@ -63,7 +61,7 @@ def reading(failure: str) -> Iterator[None]:
     """Turn a library's error into an InputError that starts with `failure`, unless the storage is to blame."""
     try:
         yield
-    except (MCQRError, MemoryError):
+    except MCQRError, MemoryError:
         raise
     except ExceptionGroup as group:  # zarr reads the parts of a shard side by side
         with reading(failure):
@@ -75,7 +73,7 @@ def reading(failure: str) -> Iterator[None]:
         raise InputError(f"{failure}: {error}{' does not exist.' if bare_path else ''}") from error
 
 
-def retried(where: str, request: Callable[[], T]) -> T:
+def retried[T](where: str, request: Callable[[], T]) -> T:
     """Make one request to storage, again and again while its failure may pass."""
     tries = 0
     while True:

@@ -3,20 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 from dask.system import CPU_COUNT
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 NamedArrays = dict[str, np.ndarray]  # their first axes run over the same rows
 
 _MAX_THREADS = 8
 
 
-def ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def ahead[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map` on threads, in order, holding only a few items at a time."""
     threads, running = min(CPU_COUNT, _MAX_THREADS), deque[Future[R]]()
     with ThreadPoolExecutor(threads) as pool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import ExitStack
 from multiprocessing import resource_tracker
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from mcqr_dist.execution.partitions import Partitions
 from mcqr_dist.execution.runner import Runner
@@ -18,14 +18,13 @@ from mcqr_dist.execution.runner import Runner
 if TYPE_CHECKING:
     from loky import ProcessPoolExecutor
 
-R = TypeVar("R")
 
 _START_SECONDS = 3.0  # about what a new process takes to import the libraries and load the kernels
 _QUEUED = 3  # jobs for each process, so that none waits while this one works
 _ROUND = 8  # jobs for each worker of a cluster, between two reports of progress
 
 
-def run_jobs(runner: Runner, jobs: Sequence[Callable[[], R]]) -> Iterator[tuple[int, R]]:
+def run_jobs[R](runner: Runner, jobs: Sequence[Callable[[], R]]) -> Iterator[tuple[int, R]]:
     """Each job's position and result, in any order. The jobs should be of about one size, and must pickle."""
     if runner.shares_memory:
         yield from _on_cores(jobs, runner.slots())
@@ -37,7 +36,7 @@ def run_jobs(runner: Runner, jobs: Sequence[Callable[[], R]]) -> Iterator[tuple[
         start = stop
 
 
-def _on_cores(jobs: Sequence[Callable[[], R]], cores: int) -> Iterator[tuple[int, R]]:
+def _on_cores[R](jobs: Sequence[Callable[[], R]], cores: int) -> Iterator[tuple[int, R]]:
     """This process works through the jobs, and starts others for the other cores once they are seen to be worth it.
 
     It never waits for them. At the end it repeats what they have not finished, so a slow or dead one costs little.

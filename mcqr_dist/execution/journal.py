@@ -10,7 +10,7 @@ from contextlib import suppress
 from copy import copy
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,15 +18,12 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.files import staged
 from mcqr_dist.progress import Listener, Progress
 
-Q = TypeVar("Q")
-Kind = TypeVar("Kind", bound=type)
-
 QUIET_SECONDS = 1.0  # a fit that is over sooner leaves nothing on disk
 
 _KINDS: dict[str, type] = {}
 
 
-def journalled(kind: Kind) -> Kind:
+def journalled[Kind: type](kind: Kind) -> Kind:
     """Mark a named tuple that a search's query may answer with, so that it can be read back without a pickle."""
     _KINDS[kind.__name__] = kind
     return kind
@@ -50,14 +47,14 @@ class Journal:
         _absorb(narrower._setting, (version("mcqr-dist"), facts))
         return narrower
 
-    def answer(self, query: Q, compute: Callable[[Q], object]) -> object:
+    def answer[Q](self, query: Q, compute: Callable[[Q], object]) -> object:
         key = self._setting.copy()
         _absorb(key, query)
         path = self.folder / f"pass-{key.hexdigest()}.npz"
         try:
             with np.load(path, allow_pickle=False) as saved:
                 answer = _rebuild(json.loads(saved["outline"].item()), saved)
-        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        except OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile:
             self._unwritten[path] = answer = compute(query)
             if time.monotonic() - self._start > QUIET_SECONDS:
                 with suppress(OSError, InputError):  # a full disk costs the cache, and not the fit

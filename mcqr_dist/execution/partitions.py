@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 from uuid import uuid4
 
 from dask.task_spec import Task, TaskRef
@@ -19,14 +19,12 @@ from mcqr_dist.execution.threads import single_blas_thread
 if TYPE_CHECKING:
     from dask.delayed import Delayed
 
-T = TypeVar("T")
-R = TypeVar("R")
 
 _FAN_IN = 8
 _SEQUENCES = (tuple, list)
 
 
-def add(left: T | None, right: T) -> T:
+def add[T](left: T | None, right: T) -> T:
     """Add two results: tuples and lists item by item, anything else by `+`. None adds nothing."""
     if left is None or right is None:
         return right if left is None else left
@@ -36,7 +34,7 @@ def add(left: T | None, right: T) -> T:
     return operator.add(left, right)
 
 
-def add_all(*results: T) -> T:
+def add_all[T](*results: T) -> T:
     """The sum of no results is None."""
     return reduce(add, results, cast(T, None))
 
@@ -49,7 +47,7 @@ class _Recipe(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Partitions(Generic[T]):
+class Partitions[T]:
     """Partitions that are computed on demand. What is kept is only a cache: every one can be made again."""
 
     runner: Runner
@@ -57,29 +55,29 @@ class Partitions(Generic[T]):
     recipes: list[_Recipe]
 
     @classmethod
-    def of(cls, runner: Runner, pieces: Sequence[tuple[Callable[..., T], tuple["Delayed", ...]]]) -> "Partitions[T]":
+    def of(cls, runner: Runner, pieces: Sequence[tuple[Callable[..., T], tuple["Delayed", ...]]]) -> Partitions[T]:
         """Each piece is a function and the Dask delayed objects whose results it takes."""
         graph: Graph = {}
         for shared in {id(item.dask): item.dask for _, inputs in pieces for item in inputs}.values():
             graph.update(shared)
         return cls(runner, graph, [_Recipe((load,), tuple(TaskRef(i.key) for i in inputs)) for load, inputs in pieces])
 
-    def map(self, function: Callable[[T], R]) -> "Partitions[R]":
+    def map[R](self, function: Callable[[T], R]) -> Partitions[R]:
         recipes = [_Recipe((*steps, function), inputs) for steps, inputs in self.recipes]
         return Partitions(self.runner, self.graph, recipes)
 
-    def fan(self, functions: Sequence[Callable[[T], R]]) -> "Partitions[R]":
+    def fan[R](self, functions: Sequence[Callable[[T], R]]) -> Partitions[R]:
         """Each of the functions applied to each partition."""
         return Partitions(self.runner, self.graph, [r for function in functions for r in self.map(function).recipes])
 
-    def kept(self) -> "Partitions[T]":
+    def kept(self) -> Partitions[T]:
         graph, held = self.runner.keep(*self._tasks())
         return Partitions(self.runner, graph, [_Recipe((), (item,)) for item in held])
 
     def collect(self, start: int = 0, stop: int | None = None) -> list[T]:
         return cast(list[T], self.runner.compute(*replace(self, recipes=self.recipes[start:stop])._tasks()))
 
-    def total(self, function: Callable[[T], R]) -> R:
+    def total[R](self, function: Callable[[T], R]) -> R:
         """Add `function` over the partitions, along a tree that depends on their number alone."""
         graph, keys = self.map(function)._tasks()
         while len(keys) > (_FAN_IN if self.runner.shares_memory else 1):
@@ -88,9 +86,9 @@ class Partitions(Generic[T]):
             graph, keys = Partitions[R](self.runner, graph, sums)._tasks()
         return cast(R, add_all(*self.runner.compute(graph, keys)))
 
-    def shuffled(
+    def shuffled[R](
         self, deal: Callable[[T], list[tuple[int, R]]], count: int, folder: Path | None
-    ) -> "Partitions[R | None]":
+    ) -> Partitions[R | None]:
         """`deal` cuts a partition into numbered pieces, and partition j of the result adds up the pieces numbered j.
 
         On this machine's threads they are cut at once, and wait in `folder`, or without one in memory.
@@ -126,11 +124,11 @@ def run_steps(steps: tuple[Callable[..., object], ...], *values: object) -> obje
     raise alone  # an error whose cause cannot be pickled would leave a worker as a bare Exception
 
 
-def _join(groups: list[tuple[int, list[tuple[int, T]]]]) -> T | None:
+def _join[T](groups: list[tuple[int, list[tuple[int, T]]]]) -> T | None:
     return add_all(*(piece for _, pieces in groups for _, piece in pieces))
 
 
-def _put_aside(count: int, folder: Path | None, pieces: list[tuple[int, T]]) -> Callable[[int], T | None]:
+def _put_aside[T](count: int, folder: Path | None, pieces: list[tuple[int, T]]) -> Callable[[int], T | None]:
     """Returns what fetches a piece by its number."""
     if folder is None:
         return dict(pieces).get
@@ -150,5 +148,5 @@ def _put_aside(count: int, folder: Path | None, pieces: list[tuple[int, T]]) -> 
     return fetch
 
 
-def _gather(waiting: list[Callable[[int], T | None]], number: int) -> T | None:
+def _gather[T](waiting: list[Callable[[int], T | None]], number: int) -> T | None:
     return add_all(*(fetch(number) for fetch in waiting))

@@ -8,16 +8,13 @@ several searches can share each read.
 from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 from mcqr_dist.execution.journal import Journal
 from mcqr_dist.execution.partitions import Partitions, add
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 Query = Callable[[Any], object]
-Search = Generator[Query, Any, R]
+type Search[R] = Generator[Query, Any, R]
 
 _SLAB_ROWS = 2**15  # a slab's working arrays stay in cache
 _SLAB_CELLS = 2**23  # bounds a slab's coupling even if every row is shared among all points
@@ -27,14 +24,11 @@ class _Sliceable(Sized, Protocol):
     def __getitem__(self, rows: slice) -> Self: ...
 
 
-S = TypeVar("S", bound=_Sliceable)
-
-
 def slab_rows(width: int) -> int:
     return max(1, min(_SLAB_ROWS, _SLAB_CELLS // max(width, 1)))
 
 
-def slabs(rows: S, width: int) -> Iterator[S]:
+def slabs[S: _Sliceable](rows: S, width: int) -> Iterator[S]:
     """The rows in runs short enough to stay in cache and to hold `width` numbers each."""
     size = slab_rows(width)
     if len(rows) <= size:
@@ -43,12 +37,12 @@ def slabs(rows: S, width: int) -> Iterator[S]:
         yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def in_slabs(query: Callable[[S], R], rows: S, width: int) -> R:
+def in_slabs[S: _Sliceable, R](query: Callable[[S], R], rows: S, width: int) -> R:
     """The query's sum over the `slabs` of the rows."""
     return query(rows) if len(rows) <= slab_rows(width) else reduce(add, map(query, slabs(rows, width)))
 
 
-def ask(query: Callable[[T], R]) -> Search[R]:
+def ask[T, R](query: Callable[[T], R]) -> Search[R]:
     """The search of one pass. Within a search, `yield from ask(query)` is the query's sum."""
     answer: R = yield query
     return answer
@@ -64,7 +58,7 @@ class Several:
         return [query(rows) if rows else None for query in self.queries]
 
 
-class Stepper(Generic[R]):
+class Stepper[R]:
     """A search under way. It waits for the answer to `query`, and once that is None it has its `result`."""
 
     result: R
@@ -87,7 +81,7 @@ class Stepper(Generic[R]):
         return self.result
 
 
-def together(searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> Search[list[R]]:
+def together[R](searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> Search[list[R]]:
     """Run searches side by side, so that one read of the rows serves them all."""
     steppers = [*map(Stepper, searches)]
     while waiting := {stepper: stepper.query for stepper in steppers if stepper.query is not None}:
@@ -98,26 +92,26 @@ def together(searches: Sequence[Search[R]], after_pass: Callable[[], None] = lam
 
 
 @dataclass(frozen=True)
-class Passes(Generic[T]):
+class Passes[T]:
     """Rows that answer queries: a sample held here, or the whole data wherever it lives."""
 
     rows: T | Partitions[T]
     journal: Journal | None = None
     passenger: Stepper[Any] | None = None  # is answered on the passes that others make, and not checkpointed
 
-    def map(self, function: Callable[[T], R]) -> "Passes[R]":
+    def map[R](self, function: Callable[[T], R]) -> Passes[R]:
         return Passes(self.rows.map(function) if isinstance(self.rows, Partitions) else function(self.rows))
 
-    def unrecorded(self) -> "Passes[T]":
+    def unrecorded(self) -> Passes[T]:
         """For searches whose answers are not worth a checkpoint."""
         return Passes(self.rows)
 
-    def total(self, query: Callable[[T], R]) -> R:
+    def total[R](self, query: Callable[[T], R]) -> R:
         """The query's sum over the rows."""
         answer: R = self._total(Several([query]))[0]
         return answer
 
-    def run(self, searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> list[R]:
+    def run[R](self, searches: Sequence[Search[R]], after_pass: Callable[[], None] = lambda: None) -> list[R]:
         """Answer the searches' queries until each has its result."""
         stepper = Stepper(together(searches, after_pass))
         while (query := stepper.query) is not None:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from dask.task_spec import TaskRef
@@ -23,8 +23,6 @@ from mcqr_dist.execution.partitions import run_steps
 from mcqr_dist.execution.runner import Graph, Runner
 from mcqr_dist.files import plain
 from mcqr_dist.progress import Progress
-
-T = TypeVar("T")
 
 _POLL_SECONDS = 2
 _ANSWER_SECONDS = 2 * CONNECT_SECONDS
@@ -103,7 +101,7 @@ class ClusterRunner(Runner):
             warnings.filterwarnings("ignore", message="Sending large graph")
             return list(self.client.get(graph, list(keys), sync=False))
 
-    def _start(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
+    def _start[T](self, function: Callable[[], Awaitable[T]]) -> Future[T]:
         """Run a method of the client on the client's event loop, where it is a coroutine."""
 
         async def call() -> T:
@@ -113,7 +111,7 @@ class ClusterRunner(Runner):
             raise ClusterError(f"Lost the scheduler at {self.address}: the connection is closed.")
         return asyncio.run_coroutine_threadsafe(call(), self.client.loop.asyncio_loop)  # type: ignore[union-attr]
 
-    def _watched(self, function: Callable[[], Awaitable[T]]) -> T:
+    def _watched[T](self, function: Callable[[], Awaitable[T]]) -> T:
         """Wait for a call for as long as the scheduler answers and has workers."""
         call = self._start(function)
         try:

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TypeVar
 
 import dask.threaded
 import psutil
@@ -16,7 +15,6 @@ from dask.typing import Key
 
 from mcqr_dist.progress import Progress
 
-T = TypeVar("T")
 Graph = dict[Key, object]
 
 STREAMING_CACHE = 500_000_000  # bytes; past this, data that lives in storage is read again on each pass
@@ -76,7 +74,7 @@ class Runner:
         """Check that `probe` gives every worker the answer that it gives here."""
 
 
-def _next(waiting: deque[T]) -> T | None:
+def _next[T](waiting: deque[T]) -> T | None:
     with suppress(IndexError):  # another thread took the last
         return waiting.popleft()
     return None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -24,9 +23,6 @@ from mcqr_dist.solvers.intercept import find_centre
 from mcqr_dist.solvers.semidual import SmoothedSolution
 from mcqr_dist.solvers.solve import Solution
 from mcqr_dist.solvers.stopping import StoppingRule, worst
-
-R = TypeVar("R")
-
 
 # A fit is not linear in the weight of a unit of real leverage: exponential weights give a level of m rows m/(m + 1) of
 # its scores' variance. So once the jackknife's excess, 1/(m - 1), passes this, weights stay near 1.
@@ -67,7 +63,7 @@ class _Reweighted:
         return self.query(self.weights(rows))
 
 
-def reweighted(search: Search[R], weights: Weights) -> Search[R]:
+def reweighted[R](search: Search[R], weights: Weights) -> Search[R]:
     stepper = Stepper(search)
     while stepper.query is not None:
         stepper.take((yield _Reweighted(stepper.query, weights)))

@@ -47,7 +47,7 @@ class BreadQuery:
     bandwidth: float
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution) -> "BreadQuery":
+    def of(cls, problem: Problem, solution: Solution) -> BreadQuery:
         return cls(
             [wide.query(term) for term, wide in zip(problem.terms, solution.wide, strict=True)],
             [LocationQuery(at, solution.slopes[at.columns], solution.centre[at.columns]) for at in problem.locations],
@@ -87,7 +87,7 @@ class Rescaling(NamedTuple):
     level: float  # the mean of the rows' parts of that
 
     @classmethod
-    def of(cls, sample: Residuals, prices: list[PriceQuery]) -> "Rescaling | None":
+    def of(cls, sample: Residuals, prices: list[PriceQuery]) -> Rescaling | None:
         """None if it would add too little to a score to matter, as when the errors are symmetric."""
         if sample.fading is None or not sample.fading.any():
             return None

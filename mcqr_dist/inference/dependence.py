@@ -56,13 +56,13 @@ class GroupCounts:
     large: Integers  # the keys of those that make up much of some partition
 
     @classmethod
-    def of(cls, grouping: Grouping, rows: Residuals) -> "GroupCounts":
+    def of(cls, grouping: Grouping, rows: Residuals) -> GroupCounts:
         if grouping.serial:
             return cls(0, np.empty(0, np.int64))
         keys, counts = np.unique(grouping.keys(rows), return_counts=True)
         return cls(len(keys) * _unit_width(len(rows.y), len(rows.z)), keys[counts > _LARGE_SHARE * len(rows)])
 
-    def __add__(self, other: "GroupCounts") -> "GroupCounts":
+    def __add__(self, other: GroupCounts) -> GroupCounts:
         return GroupCounts(self.cells + other.cells, np.union1d(self.large, other.large))
 
 
@@ -76,7 +76,7 @@ class WhitenedTerms(NamedTuple):
     absorbed: bool  # whether effects that cross the groups were taken out of z
 
     @classmethod
-    def of(cls, products: Floats, terms: Floats, absorbed: bool) -> "WhitenedTerms":
+    def of(cls, products: Floats, terms: Floats, absorbed: bool) -> WhitenedTerms:
         """From Σ w·(1, z)·(1, z)ᵀ, and the terms' directions in (1, z)."""
         colour = np.linalg.cholesky(products)
         terms = terms @ (whitener := np.linalg.inv(colour)).T
@@ -110,7 +110,7 @@ def squares_by(
     return total._replace(meat=total.meat / grouping.copies), units.count + len(units.ids)
 
 
-def _after_dealing(query: "_UnitQuery", rows: Partitions[Residuals], large: Integers) -> "_Units":
+def _after_dealing(query: _UnitQuery, rows: Partitions[Residuals], large: Integers) -> _Units:
     """Each group but the large ones goes whole to one partition, and is squared there."""
     count = len(rows.recipes)
     with TemporaryDirectory(prefix="mcqr-groups-") as folder:
@@ -126,7 +126,7 @@ def _cut(grouping: Grouping, large: Integers, count: int, rows: Residuals | None
     return rows.dealt((marks % np.uint64(count)).astype(np.int64), count)
 
 
-def _of_whole_groups(query: "_UnitQuery", large: Integers, rows: Residuals | None) -> "_Units | None":
+def _of_whole_groups(query: _UnitQuery, large: Integers, rows: Residuals | None) -> _Units | None:
     if rows is None:
         return None
     keys = query.grouping.keys(rows)
@@ -157,10 +157,10 @@ class _UnitQuery:
     jackknife: bool
     in_order: bool  # whether the keys only rise
 
-    def __call__(self, rows: Residuals) -> "_Units":
+    def __call__(self, rows: Residuals) -> _Units:
         return self.scorer.in_slabs(self._units, rows)
 
-    def _units(self, rows: Residuals) -> "_Units":
+    def _units(self, rows: Residuals) -> _Units:
         (d, n), terms, weights = rows.y.shape, self.design.terms @ self.design.whitener, rows.weights
         values = np.empty((_unit_width(d, len(rows.z)), n))
         scores, shares, totals, rest = np.split(values, np.cumsum([d, 1, 1]) * len(terms))
@@ -189,18 +189,18 @@ class _Units:
     squares: Squares | None = None
     count: int = 0  # of the units in `squares`
 
-    def __add__(self, other: "_Units") -> "_Units":
+    def __add__(self, other: _Units) -> _Units:
         ids, sums = _sum_by(np.concatenate([self.ids, other.ids]), np.vstack([self.sums, other.sums]))
         span, squares = (self.span[0], other.span[1]), add(self.squares, other.squares)
         return _Units(ids, sums, span, self.query, squares, self.count + other.count).tidied()
 
-    def tidied(self) -> "_Units":
+    def tidied(self) -> _Units:
         """If keys come in order, a unit is complete once keys on both sides of it have been seen."""
         if not self.query.in_order:
             return self
         return self.closed((self.ids > self.span[0]) & (self.ids + self.query.grouping.copies <= self.span[1]))
 
-    def closed(self, complete: np.ndarray) -> "_Units":
+    def closed(self, complete: np.ndarray) -> _Units:
         """Square the complete units of little leverage, going by that along each term and along the unit's mean."""
         scores, shares, totals, weights = _parts(self.sums, len(self.query.design.terms))
         along_mean = np.sum((totals @ self.query.design.whitener.T) ** 2, axis=1) / np.maximum(totals[:, 0], 1e-300)
@@ -221,11 +221,11 @@ class _Factors:
     lines: Floats
     n_terms: int
 
-    def __add__(self, other: "_Factors") -> "_Factors":
+    def __add__(self, other: _Factors) -> _Factors:
         return self.of(np.concatenate([self.keys, other.keys]), np.vstack([self.lines, other.lines]), self.n_terms)
 
     @classmethod
-    def of(cls, keys: Integers, lines: Floats, n_terms: int) -> "_Factors":
+    def of(cls, keys: Integers, lines: Floats, n_terms: int) -> _Factors:
         order = np.argsort(keys, kind="stable")
         whole = cls(keys[order], lines[order], n_terms)
         ids, counts = np.unique(keys, return_counts=True)

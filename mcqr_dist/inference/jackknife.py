@@ -29,7 +29,7 @@ class Light(NamedTuple):
     overlap: float  # the same for the mean of l over the terms
 
     @classmethod
-    def of(cls, shares: Floats, weights: Floats) -> "Light":
+    def of(cls, shares: Floats, weights: Floats) -> Light:
         """From shares (units, terms)."""
         parts = shares * weights[:, None]
         return cls(shares.sum(axis=0), parts.sum(axis=0), np.sum(parts**2, axis=0), np.sum(parts.mean(axis=1) ** 2))

@@ -43,7 +43,7 @@ class _Curve(NamedTuple):
 
 
 def learn_spread(
-    basis: "RampBasis", residuals: Floats, shear: Floats, kept: np.ndarray
+    basis: RampBasis, residuals: Floats, shear: Floats, kept: np.ndarray
 ) -> tuple[Spread, LocationScale] | None:
     """The spread of shear·residuals (d, n), and its value at each row had that row been left out. None if it is flat.
 
@@ -55,7 +55,7 @@ def learn_spread(
 
 
 def _learn(
-    basis: "RampBasis", residuals: Floats, shear: Floats, weights: Floats, most: int
+    basis: RampBasis, residuals: Floats, shear: Floats, weights: Floats, most: int
 ) -> tuple[Spread, LocationScale] | None:
     (d, n), rows = residuals.shape, 1 / (weights @ weights)
     level, most = float(np.clip(1 - _TAIL_ROWS / rows, 0.5, 1 - _TAIL)), min(most, int(rows / _ROWS_PER_RAMP))

@@ -41,7 +41,7 @@ class Region:
         weights: Floats,
         terms: Sequence[tuple[Floats, Floats]],
         shaped: Sequence[bool],
-    ) -> "Region":
+    ) -> Region:
         """From whitened residuals (d, n), and each term's points and prices. A term that is not `shaped` is a ball."""
         fitted, squares = zip(*outlines(white, weights, terms, shaped), strict=True)
         radii, shares = _ordered(np.sqrt(sum(squares)), weights)
@@ -52,7 +52,7 @@ class Region:
         return cls(whitener, list(fitted), levels, np.interp(levels, np.r_[0, shares], np.r_[0, radii]))
 
     @classmethod
-    def around(cls, residuals: Floats) -> "Region":
+    def around(cls, residuals: Floats) -> Region:
         """A region of its own for a small sample of residuals (k, n), such as two of many responses."""
         spread = np.subtract(*np.quantile(residuals, [0.9, 0.1], axis=1))
         whitener = np.diag(1 / np.where(spread > 0, spread, 1.0))
@@ -62,7 +62,7 @@ class Region:
             whitener, white, weights, matched_prices(white, weights, [points]), [can_be_shaped(white, points)]
         )
 
-    def with_intervals(self, residuals: Floats, weights: Floats) -> "Region":
+    def with_intervals(self, residuals: Floats, weights: Floats) -> Region:
         """Add intervals with equal tails for each of the residuals (d, n)."""
         ends = np.empty((2, len(residuals), len(self.levels)))
         chances = np.minimum((1 + self.levels) / 2, self.levels[-1])
@@ -121,7 +121,7 @@ class Region:
         return saved
 
     @classmethod
-    def from_dict(cls, saved: SavedTransport, d: int, covariates: list[str]) -> "Region":
+    def from_dict(cls, saved: SavedTransport, d: int, covariates: list[str]) -> Region:
         """The shapes are checked because compiled code will trust them."""
         try:
             terms = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.products import gram, gram_precision
 from mcqr_dist.transport.sums import fill_scores
 
-R = TypeVar("R")
-
 _NEIGHBOURS = 512  # rows of each slab that are checked for correlation with the next row
 _KURTOSIS = 3.0  # of a light row's direction, as for Gaussian covariates
 
@@ -23,7 +21,7 @@ _KURTOSIS = 3.0  # of a light row's direction, as for Gaussian covariates
 class Scorer(Protocol):
     """The estimating equations: d·p of the slopes, which are about Σ w·u ⊗ z, and d of the centre, Σ w·s."""
 
-    def in_slabs(self, query: Callable[[Residuals], R], rows: Residuals) -> R: ...
+    def in_slabs[R](self, query: Callable[[Residuals], R], rows: Residuals) -> R: ...
 
     def fill(self, rows: Residuals, weights: Floats, out: Floats) -> list[Floats]:
         """Write the rows' scores times `weights` into `out` (d·p + d, n). Returns the lines of u and then of s."""
@@ -37,7 +35,7 @@ class TransportScorer:
     projections: list[Floats]  # each term's nuisance projection K (k·p, m)
     rescaling: Rescaling | None
 
-    def in_slabs(self, query: Callable[[Residuals], R], rows: Residuals) -> R:
+    def in_slabs[R](self, query: Callable[[Residuals], R], rows: Residuals) -> R:
         width = max(16 * len(rows.y) * len(rows.z), *(query.term.size for query in self.query.prices))
         return in_slabs(query, rows, min(width, 4096))
 
@@ -62,7 +60,7 @@ class PlainScorer:
 
     score: Callable[[Residuals], Floats]
 
-    def in_slabs(self, query: Callable[[Residuals], R], rows: Residuals) -> R:
+    def in_slabs[R](self, query: Callable[[Residuals], R], rows: Residuals) -> R:
         return in_slabs(query, rows, 8 * len(rows.y) * (1 + len(rows.z)))
 
     def fill(self, rows: Residuals, weights: Floats, out: Floats) -> list[Floats]:
@@ -83,10 +81,10 @@ class Largest:
     row: int
 
     @classmethod
-    def of(cls, values: Floats, rows: Residuals) -> "Largest":
+    def of(cls, values: Floats, rows: Residuals) -> Largest:
         return cls(float(values.max()), int(rows.index[values.argmax()]))
 
-    def __add__(self, other: "Largest") -> "Largest":
+    def __add__(self, other: Largest) -> Largest:
         return max(self, other)
 
 
@@ -118,7 +116,7 @@ class RowQuery:
             inflation[at], leverage[at] = np.maximum(inverse_gap(leverage[at]), 1), 0
         parts = leverage * rows.weights
         overlap = float(parts @ parts)
-        light = Light(leverage.sum(), parts.sum(), np.array(_KURTOSIS * overlap), overlap)
+        light = Light(np.array(leverage.sum()), np.array(parts.sum()), np.array(_KURTOSIS * overlap), overlap)
 
         scores = np.empty((d * p + d, n), gram_precision(d * p + d, n))
         self.scorer.fill(rows, rows.weights * inflation if self.jackknife else rows.weights, scores)

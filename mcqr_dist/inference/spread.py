@@ -78,7 +78,7 @@ class Spread:
         return saved
 
     @classmethod
-    def from_dict(cls, saved: SavedSpread, d: int, covariates: list[str]) -> "Spread":
+    def from_dict(cls, saved: SavedSpread, d: int, covariates: list[str]) -> Spread:
         positions = {variable: at for at, variable in enumerate([*covariates, *range(d)])}
         if [[*map(len, saved[name])] for name in ("shear", "start")] != [[d] * d, [3] * d] or not all(
             item["response"] < d and item["variable"] in positions and item["low"] < item["high"]

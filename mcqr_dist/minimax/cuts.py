@@ -27,7 +27,7 @@ class Support(NamedTuple):
     rule: Floats | None = None  # h(y|x) (n, classes), once there is a rule to bound
 
     @classmethod
-    def of(cls, patterns: Patterns, rule: Floats | None = None) -> "Support":
+    def of(cls, patterns: Patterns, rule: Floats | None = None) -> Support:
         columns = [*patterns, *(() if rule is None else rule.T)]
         words = (column.view(np.uint64) if column.dtype.kind == "f" else column for column in columns)
         keys, first = np.unique(mix(np.zeros(patterns.shape[1], np.uint64), *words), return_index=True)
@@ -48,7 +48,7 @@ class Cuts:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __add__(self, other: "Cuts") -> "Cuts":
+    def __add__(self, other: Cuts) -> Cuts:
         keys, excess = np.append(self.keys, other.keys), np.append(self.excess, other.excess)
         distinct = np.unique(keys, return_index=True)[1]
         kept = distinct[_worst(excess[distinct], self.room)]

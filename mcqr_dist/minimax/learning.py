@@ -6,7 +6,6 @@ from functools import partial
 from importlib.metadata import version
 from itertools import count
 from operator import itemgetter
-from typing import TypeVar
 
 import numpy as np
 
@@ -22,8 +21,6 @@ from mcqr_dist.minimax.program import Intervals, Maximum, maximise
 from mcqr_dist.minimax.rules import with_rule
 from mcqr_dist.minimax.survey import Overview, survey
 from mcqr_dist.progress import Listener, Progress
-
-T = TypeVar("T")
 
 _MIN_CUTS = 100  # a pass brings this many constraints, or half as many as there are features
 
@@ -76,7 +73,7 @@ def learn(source: Source, runner: Runner, options: ClassifierOptions, listener: 
     pattern_bytes = features.patterns(medians[None]).nbytes
     fits = source.n_rows * (2 * pattern_bytes + 8 * len(classes) + 16) <= runner.cache_bytes(source.in_memory)
 
-    def keep(partitions: Partitions[T]) -> Partitions[T]:
+    def keep[T](partitions: Partitions[T]) -> Partitions[T]:
         return partitions.kept() if fits else partitions
 
     reduced = keep(rows.map(partial(_reduce, features, medians, labels)))

@@ -98,7 +98,7 @@ class Model:
         return plain({"format_version": version, "kind": _KIND, **saved, "assumptions": self.assumptions()})
 
     @classmethod
-    def read(cls, path: PathLike) -> "Model":
+    def read(cls, path: PathLike) -> Model:
         saved = read_saved(path, _SavedClassifier, "a saved classifier", FORMAT_VERSION)
         try:
             return cls(**{item.name: dict(saved)[item.name] for item in fields(cls)} | _parsed(saved))  # type: ignore[arg-type]

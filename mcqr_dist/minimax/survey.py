@@ -24,7 +24,7 @@ class Overview:
     x: Floats  # the sample, which is every row of small data
     y: np.ndarray
 
-    def __add__(self, other: "Overview") -> "Overview":
+    def __add__(self, other: Overview) -> Overview:
         return Overview(
             np.union1d(self.labels, other.labels),
             np.fmin(self.low, other.low),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 from uuid import uuid4
 
 from mcqr_dist.arrays import Floats
@@ -22,9 +22,6 @@ from mcqr_dist.model.design import Columns, Moments, moments
 from mcqr_dist.model.pilot import Residuals
 from mcqr_dist.model.sampling import Distinct, SampleSizes, even_sample
 from mcqr_dist.progress import Listener, Progress
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _LOCAL_CELLS = 2**18  # data with this few values is faster to work on here than through tasks
 _EXTRA_COLUMNS = 5  # weights, row numbers and the like, which are kept beside X and Y
@@ -70,23 +67,25 @@ class Dataset:
         self._listener(progress)
         self.runner.report(self.source.name, progress)
 
-    def kept(self, rows: Partitions[T]) -> Partitions[T]:
+    def kept[T](self, rows: Partitions[T]) -> Partitions[T]:
         """Another form of the rows, held in memory if there is room."""
         return rows.kept() if self._fits and not self.is_small else rows
 
-    def held(self, rows: Partitions[T], row_bytes: int | None = None) -> Partitions[T]:
+    def held[T](self, rows: Partitions[T], row_bytes: int | None = None) -> Partitions[T]:
         """One of several forms of the rows that are each made only once: in memory if all fit, and else on disk."""
         return rows.kept() if self._has_room(row_bytes) else self._on_disk(rows)
 
-    def held_passes(self, passes: Passes[T], row_bytes: int | None = None) -> Passes[T]:
+    def held_passes[T](self, passes: Passes[T], row_bytes: int | None = None) -> Passes[T]:
         return Passes(self.held(passes.rows, row_bytes)) if isinstance(passes.rows, Partitions) else passes
 
-    def dealt(self, cut: Callable[[Rows], list[tuple[int, T]]], count: int, join: Callable[[T], R]) -> Partitions[R]:
+    def dealt[T, R](
+        self, cut: Callable[[Rows], list[tuple[int, T]]], count: int, join: Callable[[T], R]
+    ) -> Partitions[R]:
         """The rows shuffled into `count` partitions and held. Each must get a piece, and `join` takes their sum."""
         pieces = cast(Partitions[T], self.rows.shuffled(cut, count, None if self._has_room(None) else self._folder()))
         return self.held(pieces.map(join))
 
-    def derived(self, source: Source, rows: Partitions[Rows]) -> "Dataset":
+    def derived(self, source: Source, rows: Partitions[Rows]) -> Dataset:
         """A data set of rows that were made from these, and are held."""
         derived = Dataset(source, self.runner, self._cleanup, self._listener, None, rows)
         derived.journal = self.journal
@@ -99,11 +98,11 @@ class Dataset:
     def _folder(self) -> Path:
         return Path(self._cleanup.enter_context(TemporaryDirectory(prefix="mcqr-blocks-")))
 
-    def _on_disk(self, rows: Partitions[T]) -> Partitions[T]:
+    def _on_disk[T](self, rows: Partitions[T]) -> Partitions[T]:
         folder = self._folder()
         return Partitions.of(self.runner, [(load, ()) for load in rows.map(partial(_spill, folder)).collect()])
 
-    def passes(self, rows: Partitions[T], *made_by: object) -> Passes[T]:
+    def passes[T](self, rows: Partitions[T], *made_by: object) -> Passes[T]:
         """The rows, ready for queries. Their answers are checkpointed under whatever the rows were `made_by`."""
         return Passes(add_all(*rows.collect())) if self.is_small else Passes(rows, self._journal(*made_by))
 
@@ -115,7 +114,7 @@ class Dataset:
         held = cast(Partitions[Residuals], self._on_disk(dealt) if on_disk else dealt.kept())
         return Passes(held, self._journal(steps, *made_by))
 
-    def spread(self, rows: T, jobs: Sequence[Callable[[T], R]]) -> Iterator[R]:
+    def spread[T, R](self, rows: T, jobs: Sequence[Callable[[T], R]]) -> Iterator[R]:
         """Run each job on all the rows of a small data set, a few jobs for each worker at a time."""
         held = Partitions.of(self.runner, [(partial(add_all, rows), ())]).kept()
         start = 0
@@ -132,7 +131,7 @@ def _survey(share: float, rows: Rows) -> tuple[Moments, Columns, Distinct | None
     return moments(rows), even_sample(share, rows), Distinct.of(rows)
 
 
-def _spill(folder: Path, rows: T) -> Callable[[], T]:
+def _spill[T](folder: Path, rows: T) -> Callable[[], T]:
     path = folder / uuid4().hex
     path.write_bytes(pickle.dumps(rows))
     return partial(_restore, path)

@@ -21,7 +21,7 @@ class _Range:
     low: Floats
     high: Floats
 
-    def __add__(self, other: "_Range") -> "_Range":
+    def __add__(self, other: _Range) -> _Range:
         return _Range(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
 
 

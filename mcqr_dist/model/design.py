@@ -37,7 +37,7 @@ class Moments:
     digest: int  # of every used value and its row number, whatever the chunking
     y_quantiles: Quantiles
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: Moments) -> Moments:
         weight = self.weight + other.weight
         share = other.weight / weight if weight else 0.0
         gap = other.x_mean - self.x_mean
@@ -180,7 +180,7 @@ class Basis(NamedTuple):
     weight: float  # of all kept rows together
 
     @classmethod
-    def of(cls, design: Floats, origin: Floats, weight: float) -> "Basis":
+    def of(cls, design: Floats, origin: Floats, weight: float) -> Basis:
         """From the Gram matrix of (1, x - origin), under weights that were divided by `weight`."""
         units = np.sqrt(np.diag(design))
         factor, failed = lapack.dpotrf(design / np.maximum(np.outer(units, units), 1e-300), lower=True)

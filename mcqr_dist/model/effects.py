@@ -9,7 +9,7 @@ solver's start: solvers/absorbed.py minimises over the effects.
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,6 @@ from mcqr_dist.options import ModelOptions, is_adaptive
 from mcqr_dist.progress import Progress
 from mcqr_dist.randomness import generic_direction, uniform
 from mcqr_dist.text import listed
-
-V = TypeVar("V", bound=Valued)
 
 # Tolerances of the sweeps. The last is so tight that covariates which are collinear within levels still look it.
 _ROUGH, _LEAST_SQUARES, _EXACT = 1e-3, 1e-10, 1e-15
@@ -101,7 +99,7 @@ def _too_few_rows(census: LevelCounts) -> RankError:
     )
 
 
-def regress(dataset: Dataset, panels: Passes[V], start: Floats, tolerance: float) -> Floats:
+def regress[V: Valued](dataset: Dataset, panels: Passes[V], start: Floats, tolerance: float) -> Floats:
     """The shared effects of each column of the panels' values, from a first guess."""
     if len(start) == 0:
         return start

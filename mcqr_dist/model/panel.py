@@ -156,7 +156,7 @@ class _Parts:
 
     parts: list[NamedArrays]
 
-    def __add__(self, other: "_Parts") -> "_Parts":
+    def __add__(self, other: _Parts) -> _Parts:
         return _Parts(self.parts + other.parts)
 
 

@@ -92,7 +92,7 @@ class Problem:
         middle = sample.weights @ (np.abs(along - (low + high) / 2) < (high - low) / 4)
         return bool(high - low < _SPANNED and middle < _HOLLOW)
 
-    def scaled_by(self, scales: Floats, terms: list[Term]) -> "Problem":
+    def scaled_by(self, scales: Floats, terms: list[Term]) -> Problem:
         """The same rows under other terms, with each response only divided by its scale."""
         move = partial(turned, self.pilot.colour() / scales[:, None])
         return replace(

@@ -31,14 +31,14 @@ class Marginals(NamedTuple):
     distinct: Floats  # how many values
 
     @classmethod
-    def of(cls, values: Floats, weights: Floats) -> "Marginals":
+    def of(cls, values: Floats, weights: Floats) -> Marginals:
         """For columns (k, n)."""
         if weights.min() == weights.max():  # sorting values is six times as fast as sorting their places
             return cls(*_summarise(np.sort(np.ascontiguousarray(values)), np.full(values.shape, 1 / len(weights))))
         order = np.argsort(values, axis=1)
         return cls(*_summarise(np.take_along_axis(values, order, 1), (weights / weights.sum())[order]))
 
-    def about(self, columns: list[int], origin: Floats) -> "Marginals":
+    def about(self, columns: list[int], origin: Floats) -> Marginals:
         """Of these columns alone, with `origin` subtracted."""
         chosen = Marginals(*(values[columns] for values in self))
         return chosen._replace(median=chosen.median - origin, mode=chosen.mode - origin)
@@ -85,7 +85,7 @@ class Resolution(NamedTuple):
     atom: Floats  # the most common value, or NaN if no value is tied
 
     @classmethod
-    def of(cls, y: Floats, marks: Floats, weights: Floats, least_step: Floats | float = 0.0) -> "Resolution":
+    def of(cls, y: Floats, marks: Floats, weights: Floats, least_step: Floats | float = 0.0) -> Resolution:
         """For responses (d, n). `marks` tells rows with different covariates apart: mere copies of a row are no tie."""
         marginals = Marginals.of(y, weights)
         ties = [

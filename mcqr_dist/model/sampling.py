@@ -35,7 +35,7 @@ class SampleSizes(NamedTuple):
     held: int
 
     @classmethod
-    def of(cls, n_rows: int, p: int, d: int) -> "SampleSizes":
+    def of(cls, n_rows: int, p: int, d: int) -> SampleSizes:
         few = max(_PILOT_ROWS, _ROWS_PER_COVARIATE * p)
         refined = max(few, min(int(_ROWS_PER_ROOT * np.sqrt(n_rows)), _SAMPLE_CELLS // (p + d)))
         held = max(min(n_rows // 8, _HELD_ROWS), refined)
@@ -95,15 +95,15 @@ class Distinct:
     smallest: Integers
 
     @classmethod
-    def of(cls, rows: Rows) -> "Distinct | None":
+    def of(cls, rows: Rows) -> Distinct | None:
         return None if rows.groups is None else cls._among(content_hashes(rows, rows.groups))
 
     @classmethod
-    def _among(cls, hashes: Integers) -> "Distinct":
+    def _among(cls, hashes: Integers) -> Distinct:
         hashes = np.sort(hashes)
         return cls(np.append(hashes[:1], hashes[1:][hashes[1:] != hashes[:-1]][: _HASHES - 1]))
 
-    def __add__(self, other: "Distinct") -> "Distinct":
+    def __add__(self, other: Distinct) -> Distinct:
         return self._among(np.append(self.smallest, other.smallest))
 
     def count(self) -> float:

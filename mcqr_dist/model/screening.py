@@ -6,7 +6,7 @@ if its size is absurd, or if its harm, (size - 2)·(1 + remoteness), is large an
 were size and remoteness independent. Heavy tails and skewed covariates do not meet the second condition.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from mcqr_dist.model.design import Columns, invert_gram
 from mcqr_dist.model.pilot import PilotFit
 from mcqr_dist.model.resolution import Marginals
 from mcqr_dist.saved import SavedScreen
-
-Share = TypeVar("Share", float, Floats)
 
 SET_ASIDE = 0.5  # a row that keeps less of its weight counts as set aside
 
@@ -68,7 +66,7 @@ class Counts(NamedTuple):
     remoteness: Floats  # by 1 + remoteness
 
     @classmethod
-    def of(cls, measures: Measures, weights: Floats) -> "Counts":
+    def of(cls, measures: Measures, weights: Floats) -> Counts:
         logs = np.log1p(np.minimum(measures.remoteness, 1e30).astype(np.float32))
         return cls(*_histograms(measures.size, logs, weights, measures.typical))
 
@@ -92,14 +90,14 @@ class Screen(NamedTuple):
     lost: Floats  # (1 + p,): a linear model, in the two-valued covariates, of the share that would be set aside
 
     @classmethod
-    def first(cls, pilot: PilotFit, marginals: Marginals, n: float) -> "Screen":
+    def first(cls, pilot: PilotFit, marginals: Marginals, n: float) -> Screen:
         """A screen that measures remoteness from medians, and knows no harm yet."""
         scales = np.where(marginals.distinct > 2, 1.5 * marginals.spread, np.inf)
         atoms = np.where(marginals.share > np.maximum(2 * marginals.runner_up, 0.1), marginals.mode, np.nan)
         return cls(pilot, marginals.median, scales, atoms, n, np.ones(len(_LOG_HARMS)), np.zeros(1 + len(scales)))
 
     @classmethod
-    def from_dict(cls, saved: SavedScreen, d: int, p: int) -> "Screen":
+    def from_dict(cls, saved: SavedScreen, d: int, p: int) -> Screen:
         """The shapes are checked because compiled code will trust them."""
         try:
             pilot = PilotFit(**{name: np.array(values, float) for name, values in saved["pilot"].items()})
@@ -135,20 +133,20 @@ class Screen(NamedTuple):
     def sums(self, rows: Columns, measures: Measures, verdict: Verdict) -> ScreenSums:
         return ScreenSums(self.equations(rows, verdict), Counts.of(measures, rows.weights))
 
-    def recentred(self, equations: Floats, spread: Floats) -> "Screen":
+    def recentred(self, equations: Floats, spread: Floats) -> Screen:
         """One Newton step for each covariate's centre and scale."""
         shift, growth = np.clip(equations[::2] / np.maximum(equations[1::2], 1e-12), -1, 1)
         centres = self.centres + np.where(np.isfinite(self.scales), self.scales, 0) * shift
         return self._replace(centres=centres, scales=np.maximum(self.scales * np.exp(growth), _LEAST_SCALE * spread))
 
-    def recalibrated(self, counts: Counts) -> "Screen":
+    def recalibrated(self, counts: Counts) -> Screen:
         """Compare the rows of each harm with those that independence would give, by adding the two logarithms."""
         expected = np.convolve(np.convolve(counts.sizes / counts.typical, counts.remoteness), _WINDOW, "same")
         found = np.convolve(counts.harms, _WINDOW, "same")
         excess = (found + 1e-11) / (expected + 1e-12)  # a harm that is neither found nor expected would be in excess
         return self._replace(by_harm=1 - (1 - _fall(np.exp(_LOG_HARMS) / _HARM)) * (1 - _fall(excess / _EXCESS)))
 
-    def sparing_levels(self, rows: Columns) -> "Screen":
+    def sparing_levels(self, rows: Columns) -> Screen:
         """Most of a level cannot be in error: its rows are few and split, or merely noisier than the others."""
         if len(levels := np.flatnonzero(np.isinf(self.scales))) == 0:
             return self
@@ -168,7 +166,7 @@ class Screen(NamedTuple):
             return np.full(len(remote), -1)
         return np.where(remote, np.argmax(np.abs(z.T - self.centres) / self.scales, axis=1), -1)
 
-    def about(self, origin: Floats) -> "Screen":
+    def about(self, origin: Floats) -> Screen:
         """The same screen for covariates from which `origin` is subtracted."""
         lost = np.r_[self.lost[0] + self.lost[1:] @ origin, self.lost[1:]]
         pilot = self.pilot._replace(centre=self.pilot.centre + self.pilot.slopes @ origin)
@@ -176,7 +174,7 @@ class Screen(NamedTuple):
 
 
 @kernel
-def _fall(value: Share) -> Share:
+def _fall[Share: (float, Floats)](value: Share) -> Share:
     """From 1 at 1 smoothly to 0 at 2."""
     way = np.minimum(np.maximum(value - 1.0, 0.0), 1.0)
     return 1 - way * way * (3 - 2 * way)

@@ -32,7 +32,7 @@ class Smoothing(NamedTuple):
     floor: float = 0.0  # for every row, to smooth over ties
     rare: float = 0.0  # times the leverage of a row far out in x, whose kinks no other row fills in
 
-    def is_close_to(self, narrower: "Smoothing") -> bool:
+    def is_close_to(self, narrower: Smoothing) -> bool:
         return self.width + self.floor < 2 * (narrower.width + narrower.floor)
 
 

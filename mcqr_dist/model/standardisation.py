@@ -137,7 +137,7 @@ class _Kept(NamedTuple):
     squares: float  # of the weights
 
     @classmethod
-    def of(cls, z: Floats, weights: Floats) -> "_Kept":
+    def of(cls, z: Floats, weights: Floats) -> _Kept:
         return cls(design_gram(z, weights), weights.dot(weights))
 
 
@@ -161,7 +161,7 @@ class _Search:
     spread: Floats  # of the covariates
     equations: Equations
 
-    def under(self, **changes: Any) -> "_Search":
+    def under(self, **changes: Any) -> _Search:
         return replace(self, equations=self.equations._replace(**changes))
 
     def start(self, pilot: PilotFit, screen: Screen | None) -> _State:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 
@@ -20,8 +19,6 @@ from mcqr_dist.kernels import announcing_compilation
 from mcqr_dist.model.screening import SET_ASIDE, Screen
 from mcqr_dist.options import ReadOptions
 from mcqr_dist.progress import Listener, Progress
-
-R = TypeVar("R")
 
 
 class Applied:
@@ -85,7 +82,7 @@ class Application:
     reading: ReadOptions
     listener: Listener
 
-    def map(self, function: Callable[[Applied], R], responses: bool | None) -> Iterator[R]:
+    def map[R](self, function: Callable[[Applied], R], responses: bool | None) -> Iterator[R]:
         """`function` of each block, in order. `responses` is as for `open_blocks`."""
 
         def work(load: Callable[[], Block]) -> tuple[R, int]:

@@ -94,5 +94,5 @@ class Checkpoint:
 def _parsed(line: bytes) -> object:
     try:
         return json.loads(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None

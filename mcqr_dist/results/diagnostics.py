@@ -93,7 +93,7 @@ class Drawn:
     ends: Floats  # (2, d, rows): of the residuals' intervals at CHECKED_LEVEL, or NaN if the fit has none
     variables: NamedArrays
 
-    def __getitem__(self, at: np.ndarray) -> "Drawn":
+    def __getitem__(self, at: np.ndarray) -> Drawn:
         return _combined(lambda parts: parts[0][..., at], self)
 
 

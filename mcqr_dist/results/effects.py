@@ -27,8 +27,8 @@ def factor_effects(fit: Record) -> list[FactorEffects]:
     found = []
     for saved in fit.absorbed or ():
         try:
-            values = np.frombuffer(b64decode(saved["effects"], validate=True), _DOUBLES)
-            values = values.reshape(len(saved["levels"]), len(fit.responses))
+            flat = np.frombuffer(b64decode(saved["effects"], validate=True), _DOUBLES)
+            values = flat.reshape(len(saved["levels"]), len(fit.responses))
         except ValueError as error:
             raise InputError(f"The saved effects of {saved['name']} are damaged: {error}.") from error
         found.append(FactorEffects(Factor(saved["name"], saved["levels"]), values))

@@ -59,7 +59,7 @@ class Fit(Record):
         errors = self.narrowed().all_std_errors.ravel()
         return self.correlation * np.outer(errors, errors)
 
-    def with_intervals(self, level: float | None = None, kind: IntervalKind | None = None) -> "Fit":
+    def with_intervals(self, level: float | None = None, kind: IntervalKind | None = None) -> Fit:
         """The same fit with other confidence intervals.
 
         Parameters

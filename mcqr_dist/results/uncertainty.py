@@ -1,7 +1,7 @@
 """Restating a fit's uncertainty: from bootstrap draws, at another level, or by another kind of interval."""
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +10,6 @@ from mcqr_dist.errors import InputError
 from mcqr_dist.inference.intervals import normal_interval, percentile_interval, simultaneous_interval, spread_of
 from mcqr_dist.options import INTERVALS, require_level
 from mcqr_dist.results.record import Record
-
-F = TypeVar("F", bound=Record)
 
 _PERCENTILE_TAIL = 5  # by default, percentile intervals need this many draws beyond each end
 _SIMULATED = 4000
@@ -31,7 +29,7 @@ def all_draws(fit: Record) -> Floats:
     return np.dstack([fit.intercept_draws, fit.draws])
 
 
-def with_intervals(fit: F, level: float | None, kind: str | None) -> F:
+def with_intervals[F: Record](fit: F, level: float | None, kind: str | None) -> F:
     level, kind = fit.level if level is None else level, kind or fit.errors["interval"]
     require_level(level)
     estimates, errors, degrees = fit.estimates, fit.all_std_errors, fit.all_degrees_of_freedom
@@ -56,7 +54,7 @@ def with_intervals(fit: F, level: float | None, kind: str | None) -> F:
     return replace(fit, level=float(level), errors=fit.errors | {"interval": kind}, **uncertainty_fields(errors, *ends))
 
 
-def with_draws(fit: F, kind: str, seed: int, draws: dict[int, Floats | None], interval: str | None) -> F:
+def with_draws[F: Record](fit: F, kind: str, seed: int, draws: dict[int, Floats | None], interval: str | None) -> F:
     """The fit with errors and intervals from these draws, by replicate number. None marks a failed one."""
     numbers = [number for number in sorted(draws) if draws[number] is not None]
     failed = sorted(draws.keys() - set(numbers))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from mcqr_dist.options import covariate_limit
 from mcqr_dist.progress import Listener, Progress
 from mcqr_dist.randomness import mix, rounded
 from mcqr_dist.selection.scaling import ColumnMoments, Scaling, dense
-
-R = TypeVar("R")
 
 MAX_TERM_CELLS = 2**24  # the terms' own covariance matrices, together
 
@@ -118,7 +116,7 @@ class Candidates:
     def columns(self, terms: Iterable[int]) -> list[int]:
         return [column for at in terms for column in self.terms[at].columns]
 
-    def passes(self, function: Callable[[Rows], R], width: int) -> Passes[R]:
+    def passes[R](self, function: Callable[[Rows], R], width: int) -> Passes[R]:
         """Another form of the rows, of `width` columns, for many passes."""
         rows = self.rows.map(function)
         if self.source.n_rows * width <= _LOCAL_CELLS:

@@ -61,7 +61,7 @@ class Round:
         step = max(_DRAWN_CELLS // (d * len(candidates.source.covariates)), 1)
         batches = [range(start, min(start + step, DRAWS)) for start in range(0, DRAWS, step)]
         blocks = [term.columns for term in candidates.terms if len(term.columns) > 1]
-        largest, explained = [], 0.0
+        largest, explained = list[float](), 0.0
         for draws in batches:
             sums = self._wide(self.view, self.parts, draws, blocks if draws.start == 0 else None)
             if draws.start == 0:

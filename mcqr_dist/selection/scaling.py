@@ -1,7 +1,7 @@
 """Putting each column of a wide matrix, dense or sparse, on a scale that gross errors do not set."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -10,7 +10,7 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.kernels import kernel
 from mcqr_dist.randomness import generic_direction
 
-Matrix: TypeAlias = Floats | csr_array
+type Matrix = Floats | csr_array
 
 _TRIM = 3.0  # standard deviations; a code such as -9999 lies beyond this while it is in under a tenth of the rows
 _CLIP = 4.0  # Gaussian values lose nothing here, and 5% of codes no more than double a column's variance
@@ -26,7 +26,7 @@ class ColumnMoments:
     scatter: Floats
 
     @classmethod
-    def of(cls, x: Matrix, weights: Floats, near: "Scaling | None" = None) -> "ColumnMoments":
+    def of(cls, x: Matrix, weights: Floats, near: Scaling | None = None) -> ColumnMoments:
         """With `near`, only values near its centres count."""
         p = x.shape[1]
         low, high = (np.full(p, -np.inf), np.full(p, np.inf)) if near is None else near.bounds(_TRIM)
@@ -41,7 +41,7 @@ class ColumnMoments:
             scatter = np.bincount(x.indices, stored * (x.data - mean[x.indices]) ** 2, p) + zeros * mean**2
         return cls(weight, mean, scatter)
 
-    def __add__(self, other: "ColumnMoments") -> "ColumnMoments":
+    def __add__(self, other: ColumnMoments) -> ColumnMoments:
         weight, gap = self.weight + other.weight, other.mean - self.mean
         share = other.weight / np.maximum(weight, 1e-300)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -49,7 +49,7 @@ class ColumnMoments:
                 weight, self.mean + share * gap, self.scatter + other.scatter + self.weight * share * gap**2
             )
 
-    def scaling(self) -> "Scaling":
+    def scaling(self) -> Scaling:
         deviation = np.sqrt(self.scatter / np.maximum(self.weight, 1e-300))
         return Scaling(self.mean, np.where(deviation <= _CONSTANT * np.abs(self.mean), 0.0, deviation))
 
@@ -82,7 +82,7 @@ class Scaling(NamedTuple):
     def inverse_scales(self) -> Floats:
         return 1 / np.where(self.scales > 0, self.scales, np.inf)
 
-    def refined(self, trimmed: "Scaling") -> "Scaling":
+    def refined(self, trimmed: Scaling) -> Scaling:
         """A column that trimming leaves constant, as it does a rare dummy, keeps the scale that it has."""
         return Scaling(*np.where(trimmed.scales > 0, trimmed, self))
 
@@ -99,7 +99,7 @@ class Scaling(NamedTuple):
         values = np.clip((x.data - centres) * inverse, -_CLIP, _CLIP) - np.clip(-centres * inverse, -_CLIP, _CLIP)
         return csr_array((values.astype(np.float32), x.indices, x.indptr), x.shape)
 
-    def of(self, columns: list[int]) -> "Scaling":
+    def of(self, columns: list[int]) -> Scaling:
         return Scaling(self.centres[columns], self.scales[columns])
 
 

@@ -95,7 +95,7 @@ class EffectQuery:
         coupling = assign(residuals, np.full(len(weights), band), points, prices)
         return coupling, row_parts(coupling, residuals, band, weights, points, prices)
 
-    def evaluate(self, rows: Residuals) -> "_Levels":
+    def evaluate(self, rows: Residuals) -> _Levels:
         """For rows whose `y` is net of the effects."""
         assert rows.levels is not None
         starts, residuals = (
@@ -109,7 +109,7 @@ class EffectQuery:
     def _unsettled(self, score: Floats, noise: Floats) -> np.ndarray:
         return np.einsum("ij,ij->i", score, score) > (self.tol * self.curvature) ** 2 * noise
 
-    def _settled(self, here: "_Levels", chosen: np.ndarray) -> "_Levels":
+    def _settled(self, here: _Levels, chosen: np.ndarray) -> _Levels:
         """The chosen levels at their minima, by Newton steps with a damping for each. Settled levels drop out."""
         sizes, weights = np.diff(here.starts), here.rows.weights
         totals = np.add.reduceat(weights, here.starts[:-1]) * self.curvature
@@ -132,7 +132,7 @@ class EffectQuery:
         there = self.evaluate(moved if chosen.all() else moved.where(np.repeat(chosen, sizes)))
         return there._replace(effects=there.effects + moves[chosen])
 
-    def _sums(self, here: "_Levels", totals: Effects) -> tuple[PriceSums, Floats]:
+    def _sums(self, here: _Levels, totals: Effects) -> tuple[PriceSums, Floats]:
         """Also adds the local effects and the shared levels' scores to `totals`.
 
         One more Newton step for the local effects is taken on paper, which profiles them out of the Hessian.
@@ -164,7 +164,7 @@ class _Levels(NamedTuple):
     noise: Floats  # each level's sum of squared weights
     effects: Floats  # (levels, k)
 
-    def without(self, levels: np.ndarray) -> "_Levels":
+    def without(self, levels: np.ndarray) -> _Levels:
         """The same, but these levels add nothing to any sum."""
         if not levels.any():
             return self

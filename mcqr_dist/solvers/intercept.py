@@ -1,7 +1,7 @@
 """The intercept: the loss ignores shifts, so it is a separate spatial median of the whitened residuals."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from mcqr_dist.products import gram, less_product
 from mcqr_dist.solvers.newton import Evaluation, minimise, solve_positive
 from mcqr_dist.solvers.semidual import PriceQuery
 from mcqr_dist.solvers.stopping import Status, worst
-
-R = TypeVar("R")
 
 _SAMPLE_SOFTENING = 0.1  # whitened; under less, a sample would say little of how the slopes drag a median
 _LONGEST_STEP = 1.0  # whitened, for steps with no line search: in a gap between clusters there is no curvature
@@ -124,7 +122,7 @@ class Follower:
         self._problem, self._slopes = problem, slopes.copy()
         self._last: list[tuple[LocationQuery, LocationSums]] = []
 
-    def behind(self, search: Search[R]) -> Search[R]:
+    def behind[R](self, search: Search[R]) -> Search[R]:
         """The same search of several terms' prices, with the intercept's query added to each pass."""
         stepper = Stepper(search)
         while stepper.query is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -13,8 +13,6 @@ from mcqr_dist.errors import SolverError
 from mcqr_dist.execution.passes import Search
 from mcqr_dist.kernels import kernel, line_of
 from mcqr_dist.solvers.stopping import Status
-
-S = TypeVar("S")
 
 # Levenberg-Marquardt damping, judged by the ratio of the actual fall to the predicted one (Nocedal and Wright,
 # Numerical Optimization, algorithm 4.1). These change the number of passes and never the solution.
@@ -28,7 +26,7 @@ _EARLY_BEND = 0.3  # a bend this early in a step is taken for a kink
 
 
 @dataclass(frozen=True)
-class Evaluation(Generic[S]):
+class Evaluation[S]:
     """The function near one point."""
 
     rounding: ClassVar[float] = 1e-11  # relative error in a value that is summed over many rows
@@ -46,7 +44,7 @@ class Evaluation(Generic[S]):
         return step, float(step @ self.hessian @ step)
 
 
-def minimise(
+def minimise[S](
     evaluate: Callable[[Floats], Search[Evaluation[S]]],
     start: Floats,
     metric: Floats,

@@ -166,13 +166,13 @@ class SmoothedSolution:
     def point(self) -> Floats:
         return np.concatenate([self.solution.slopes.ravel(), self.solution.prices])
 
-    def at(self, point: Floats) -> "SmoothedSolution":
+    def at(self, point: Floats) -> SmoothedSolution:
         """As a start for another search, from this point."""
         shape = self.solution.slopes.shape
         slopes, prices = point[: shape[0] * shape[1]].reshape(shape), point[shape[0] * shape[1] :]
         return replace(self, solution=TermSolution(slopes, prices), end=None)
 
-    def with_slopes(self, slopes: Floats, curvature: float = 1.0) -> "SmoothedSolution":
+    def with_slopes(self, slopes: Floats, curvature: float = 1.0) -> SmoothedSolution:
         """From a solution for prices alone, a start that has these slopes too."""
         size, m = slopes.size, len(self.solution.prices)
         hessian, metric = both = np.zeros((2, size + m, size + m))
@@ -180,7 +180,7 @@ class SmoothedSolution:
         hessian[size:, size:], metric[size:, size:] = self.hessian, self.metric
         return SmoothedSolution(TermSolution(slopes, self.solution.prices), self.smoothing, self.tol, hessian, metric)
 
-    def stepped(self) -> "SmoothedSolution":
+    def stepped(self) -> SmoothedSolution:
         """One Newton step further, which costs no pass."""
         if self.end is None:
             return self
@@ -204,7 +204,7 @@ def evaluation_of(point: Floats, sums: PriceSums) -> Evaluation[PriceSums]:
     mean = sums.mass.sum() / m  # 1/m, unless the rows were reweighted
     gradient = np.concatenate([-sums.moment.ravel(), mean - sums.mass])
     doubt = max(_PRIOR_LINKS * m / max(links, m), _LEAST_DOUBT)
-    return Evaluation(point, sums.value + mean * point[-m:].sum(), gradient, hessian, sums, doubt=doubt)
+    return Evaluation(point, float(sums.value + mean * point[-m:].sum()), gradient, hessian, sums, doubt=doubt)
 
 
 def solve_smoothed(rule: StoppingRule, start: SmoothedSolution, smoothing: Smoothing) -> Search[SmoothedSolution]:

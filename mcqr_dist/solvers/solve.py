@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from mcqr_dist.solvers.intercept import Follower, find_centre
 from mcqr_dist.solvers.semidual import PriceQuery, SmoothedSolution
 from mcqr_dist.solvers.stopping import Status, StoppingRule, TermSolution, worst
 from mcqr_dist.transport.radial import radial_prices
-
-R = TypeVar("R")
-S = TypeVar("S")
 
 PRICES, BLOCKS = "shared prices", "exact blocks"
 
@@ -122,7 +119,7 @@ class Stages:
     passes: Counter[str] = field(default_factory=Counter)
     follower: Follower | None = None
 
-    def run(
+    def run[S, R](
         self,
         name: str,
         rows: Passes[Residuals],

@@ -19,7 +19,7 @@ class RowParts(NamedTuple):
     score: Floats  # (n, k): the gradient, which is the matched point
     hessian: Floats  # (n, k, k)
 
-    def by_level(self, starts: Integers) -> "RowParts":
+    def by_level(self, starts: Integers) -> RowParts:
         """The sums over the runs of rows between `starts`."""
         return RowParts(*(_run_sums(part.reshape(len(part), -1), starts).reshape(-1, *part.shape[1:]) for part in self))
 

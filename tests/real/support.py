@@ -111,7 +111,7 @@ def greets(port, keys=None):
         try:
             with context.wrap_socket(plain) as secured:
                 return bool(secured.recv(1))
-        except (ssl.SSLError, ConnectionError):
+        except ssl.SSLError, ConnectionError:
             return False
 
 

@@ -60,7 +60,7 @@ class Encoding:
     covariates: list[Covariate]
 
     @classmethod
-    def of_columns(cls, responses: list[str], covariates: list[str]) -> "Encoding":
+    def of_columns(cls, responses: list[str], covariates: list[str]) -> Encoding:
         """Take each response and covariate from the numeric column of that name."""
         variables = [Variable(name, "numbers") for name in responses + covariates]
         made = [Covariate(name, name, [(at, None)]) for at, name in enumerate(covariates, len(responses))]
@@ -114,7 +114,7 @@ class Encoding:
         return plain(vars(self) | {"variables": variables, "covariates": covariates})
 
     @classmethod
-    def from_dict(cls, given: Mapping[str, object]) -> "Encoding":
+    def from_dict(cls, given: Mapping[str, object]) -> Encoding:
         """Rebuild a saved encoding. It may come from anyone, so its expressions go through the same parser."""
         saved = checked(given, SavedEncoding, "The encoding", "a saved formula")
         try:

@@ -21,7 +21,7 @@ class ValueCounts:
         self._waiting: list[Floats] = []
 
     def add(self, values: Floats) -> None:
-        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
         self._waiting.append(values)
         if sum(map(len, self._waiting)) > _DISTINCT_VALUES:
             self._merge()

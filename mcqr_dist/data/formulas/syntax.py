@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, product
-from typing import NamedTuple, TypeAlias, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,7 @@ from mcqr_dist.options import MAX_COVARIATES
 _MAX_POWER = 4
 _MAX_PRODUCTS = 20 * MAX_COVARIATES  # in one step; a model within the limit needs under 5 for each of its terms
 
-Tree: TypeAlias = ASTNode | Token
+type Tree = ASTNode | Token
 
 
 class Name(NamedTuple):

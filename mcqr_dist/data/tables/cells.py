@@ -32,13 +32,13 @@ class Labels:
     integers: Integers | None = None  # what `names` spell, if the column has that type; they are faster to look up
 
     @classmethod
-    def of(cls, codes: Integers, names: Sequence[str | None], ordered: bool = False) -> "Labels":
+    def of(cls, codes: Integers, names: Sequence[str | None], ordered: bool = False) -> Labels:
         """Merge repeated names, and treat None as missing."""
         kept = {name: code for code, name in enumerate(dict.fromkeys(n for n in names if n is not None))}
         recode = np.array([-1 if name is None else kept[name] for name in names] + [-1], np.int32)
         return cls(recode[codes], list(kept), ordered)
 
-    def __getitem__(self, rows: slice) -> "Labels":
+    def __getitem__(self, rows: slice) -> Labels:
         return Labels(self.codes[rows], self.names, self.ordered, self.integers)
 
 

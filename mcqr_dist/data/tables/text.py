@@ -47,14 +47,15 @@ def open_sheet(url: str, wanted: Sequence[str], reading: ReadOptions) -> Table:
         filesystem, path = storage.filesystem_at(url)
         with filesystem.open(path, "rb") as file:
             book = CalamineWorkbook.from_filelike(file)
+        named = partial(book.get_sheet_by_name, load_merged_cells=False)
         if (sheet := reading.get("sheet")) is None:
-            found = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
+            found = [name for name in book.sheet_names if named(name).height]
         else:
             found = matching(str(sheet), book.sheet_names)
         if len(found) != 1:
             cause = f"{len(found)} sheets with cells" if sheet is None else f"no sheet {sheet!r}"
             raise InputError(f"{url} has {cause}. Give --sheet one of {', '.join(book.sheet_names)}.")
-        rows = book.get_sheet_by_name(found[0]).to_python(skip_empty_area=bool(reading.get("columns")))
+        rows = named(found[0]).to_python(skip_empty_area=bool(reading.get("columns")))
     text = io.StringIO()
     csv.writer(text).writerows(map(label_of, row) for row in rows)
     content = text.getvalue().encode()

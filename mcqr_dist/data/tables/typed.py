@@ -168,7 +168,7 @@ def arrow(values: "pd.Series | np.ndarray") -> pa.Array:
         return pa.DictionaryArray.from_arrays(coded.codes, arrow(levels), mask=coded.codes < 0, ordered=coded.ordered)
     try:
         array = pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError):  # objects of mixed types
+    except pa.ArrowException, TypeError, OverflowError:  # objects of mixed types
         array = pa.array([None if pd.isna(value) is True else str(value) for value in values], pa.string())
     return _plain(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
 
