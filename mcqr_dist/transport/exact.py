@@ -48,7 +48,9 @@ def match_block(residuals: Floats, weights: Floats, points: Floats, warm: Floats
             break
         reduced, links = costs - row_duals[:, None] - point_duals, 2 * links
     prices = prices - scale * point_duals
-    return Matching((plan @ points).T / mass, prices - prices.mean(), plan.sum(axis=0))
+    rows, targets = plan.coords  # SciPy's own products are slow on a small block
+    matched = np.array([np.bincount(rows, plan.data * line[targets], n) for line in points.T])
+    return Matching(matched / mass, prices - prices.mean(), np.bincount(targets, plan.data, m))
 
 
 def _staircase(mass: Floats, m: int) -> np.ndarray:
