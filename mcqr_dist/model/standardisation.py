@@ -31,7 +31,7 @@ _SETTLED_SLOPE, _SETTLED_ROW = 0.01, 0.2  # the most that any one slope, or shar
 _SLOW = 0.6  # after a correction that leaves more than this share of the last, the next is damped
 _NEW_GRAM = 0.05  # after a smaller change, the last step's matrix still serves
 _MAX_STEPS, _MAX_ROUNDS, _MAX_CORRECTIONS = 150, 30, 12
-# These keep row order from moving a slope by 0.1 standard errors (tests/test_invariance.py). A correction leaves
+# With these, row order moves a slope by up to about 0.1 standard errors (tests/test_invariance.py). A correction leaves
 # 3/√(the sample's rows) of the scatter's error, and the slopes move by under a third of that. It leaves under half of
 # the error in the weights, whose rows have the outermost reference points.
 _SAMPLE_NOISE, _SHAPE_LEFT, _WEIGHTS_MOVED, _OUTERMOST = 3.0, 0.3, 0.08, 2.5
@@ -215,7 +215,11 @@ class _Search:
             before, screen, shares = state.pilot, state.screen, verdict.kept
             if screen and screened:
                 screen = screen.recentred(screened.equations, self.spread).recalibrated(screened.counts)
-            state = self.settle(state._replace(screen=screen), min(_CORRECTED, 0.1 / root), _Shift(shift, verdict.say))
+            state = state._replace(screen=screen)
+            if len(shifts) == 1:
+                state = self.settle(state, _ROUGH / 10, _Shift(shift, verdict.say))
+                shift = add_all(shift, self._overfit(before, state.pilot, rows.weights * verdict.say, part))
+            state = self.settle(state, min(_CORRECTED, 0.1 / root), _Shift(shift, verdict.say))
             verdict = _verdict(state, rows)
             turned = change(before, before.colour(), state.pilot, state.design, self.spread).scatter
             moves.append(root * self._moved_by(verdict.kept - shares, state))
@@ -223,6 +227,17 @@ class _Search:
                 break
         assert kept is not None
         return state, kept
+
+    def _overfit(self, own: PilotFit, moved: PilotFit, weights: Floats, sums: PilotSums) -> PilotSums:
+        """What a shift misses, given the `sums` at the sample's `own` fit.
+
+        Leaving that fit widens the sample's residuals, by about as much as it narrows those of all the rows. The gap
+        is the second difference along the move.
+        """
+        ahead = own._replace(centre=moved.centre, slopes=moved.slopes)
+        behind = own._replace(centre=2 * own.centre - moved.centre, slopes=2 * own.slopes - moved.slopes)
+        both = add_all(*(self._sums(pilot, weights)[0] for pilot in (ahead, behind)))
+        return PilotSums(0 * sums.signs, 2 * sums.shape - both.shape, 2 * sums.level - both.level)
 
     def _moved_by(self, gains: Floats, state: _State) -> float:
         """About how far this change in the rows' shares moves the slope that it moves most, in whitened units."""
