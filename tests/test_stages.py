@@ -100,7 +100,7 @@ def as_if_huge(monkeypatch):
 
 @pytest.mark.parametrize("d", [1, 2, 5])
 def test_the_intercept_and_the_errors_share_the_passes_over_a_huge_store(d, tmp_path, monkeypatch):
-    x, y, coef = draw(600_000, d=d)
+    x, y, coef = draw(3_000_000, d=d)  # nearly as many as sharing needs; with fewer, the errors' own noise passes 1%
     y += (y - x @ coef.T + 1) * np.tanh(x[:, :1]) / 2  # so that the slopes drag the intercept
     group = zarr.open_group(store := tmp_path / "data.zarr")
     for name, values in (("X", x), ("Y", y)):
@@ -189,3 +189,12 @@ def test_a_full_disk_under_the_pass_cache_does_not_stop_a_fit(tmp_path, monkeypa
     assert mcqr_dist.fit(draw(90_000)[:2], out=tmp_path / "fit.json").converged
     assert tried
     assert [path.name for path in tmp_path.iterdir()] == ["fit.json"]
+
+
+def test_smoothing_leaves_no_bias_that_ten_million_rows_could_show():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (10**7, 1))
+    y = rng.exponential(size=x.shape) * (1 + 0.9 * x)  # so that the slope depends on the loss
+    fit, finer = (mcqr_dist.fit((x, y), tol=tol) for tol in (0.02, 0.004))
+    assert fit.terms[0]["smoothing"] > 5 * finer.terms[0]["smoothing"]
+    assert np.abs(fit.coef - finer.coef) < 0.03 * finer.std_error

@@ -14,6 +14,9 @@ _ERROR_BAND = 0.12
 _LEAST_POINTS = 32  # for each response: a smaller reference has so few boundaries that it needs the band of this one
 # Bands, over tol²/curvature, that move the slopes by under tol from the exact optimum (tests/test_exactness.py).
 _FINAL_BAND, _FINAL_BAND_ABOVE_TWO = 2.5, 4.0
+# A band blurs a residual by its width over the points' spacing. Where the noise's shape depends on x, that shifts the
+# slopes by the square of the blur, and this blur times n^(-1/4) keeps the shift near 0.01 standard errors.
+_UNSEEN_BLUR = 2.2
 _CURVATURES = (0.5, 100)  # Cauchy and Pareto noise lie within these
 _LEVERAGE_BAND = 3.0  # the whole range of a residual, for a row that decides a coefficient by itself
 _DEFAULT_TOL = 0.02
@@ -45,10 +48,12 @@ def for_errors(term: Term, n: float) -> Smoothing:
 def for_estimate(term: Term, n: float, curvature: float, tol: float) -> Smoothing:
     """Narrow enough that smoothing moves a slope by less than `tol` standard errors.
 
-    It blurs a row's reference point by a variance of about width times curvature, and the slopes by as much.
+    It blurs a row's reference point by a variance of about width times curvature, and the slopes by as much. On
+    millions of rows it may be wider than the errors need, which saves passes.
     """
     factor = _FINAL_BAND if term.dim <= 2 else _FINAL_BAND_ABOVE_TWO
-    width = min(factor * tol**2 / float(np.clip(curvature, *_CURVATURES)), for_errors(term, n).width)
+    widest = max(for_errors(term, n).width, _UNSEEN_BLUR * n**-0.25 * term.size ** (-1 / term.dim))
+    width = min(factor * tol**2 / float(np.clip(curvature, *_CURVATURES)), widest)
     rare = _LEVERAGE_BAND * min(1.0, tol / _DEFAULT_TOL) ** 2
     return Smoothing(max(width, min(_floor(term), 1.0) / 10), _floor(term), rare)
 

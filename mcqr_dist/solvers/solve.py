@@ -196,16 +196,14 @@ def _roughly(n: int, p: int, rule: StoppingRule, start: SmoothedSolution) -> Sea
 def _nearly(problem: Problem, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
     """Usually one pass, after which a Newton step comes within about a standard error."""
     tol = _NEAR * math.sqrt(rule.n / len(problem.sample) * max(start.solution.slopes.size, 1))
-    return continuation(replace(rule, tol=tol), start, for_errors(rule.term, problem.n_distinct), other_rows=True)
+    return continuation(replace(rule, tol=tol), start, _first_smoothing(problem, rule, start)[0], other_rows=True)
 
 
 def _widely(problem: Problem, rule: StoppingRule, start: SmoothedSolution) -> Search[SmoothedSolution]:
-    """Solve under the smoothing that the standard errors need. On large data that is the estimate's too."""
-    wide, last = for_errors(rule.term, problem.n_distinct), _last_smoothing(problem, rule, start)
-    if not problem.is_exact(rule.term) and wide.is_close_to(last):
-        return continuation(rule, start, last, other_rows=True)
-    tol = max(rule.tol * _FINER, float(np.clip(problem.n_distinct / _ROUGH_ROWS, *_ROUGH_TOLS)))
-    return continuation(replace(rule, tol=tol), start, wide, other_rows=True)
+    """Solve under the smoothing that the standard errors need, roughly unless it is the estimate's too."""
+    smoothing, is_last = _first_smoothing(problem, rule, start)
+    rough = max(rule.tol * _FINER, float(np.clip(problem.n_distinct / _ROUGH_ROWS, *_ROUGH_TOLS)))
+    return continuation(rule if is_last else replace(rule, tol=rough), start, smoothing, other_rows=True)
 
 
 def _narrowly(problem: Problem, rule: StoppingRule, wide: SmoothedSolution) -> Search[SmoothedSolution]:
@@ -217,6 +215,12 @@ def _narrowly(problem: Problem, rule: StoppingRule, wide: SmoothedSolution) -> S
     if rule.n < _FEW_ROWS_PER_POINT * rule.term.size:
         rule = replace(rule, tol=rule.tol / _FLATTER)
     return (yield from continuation(rule, wide, last, other_rows=False))
+
+
+def _first_smoothing(problem: Problem, rule: StoppingRule, near: SmoothedSolution) -> tuple[Smoothing, bool]:
+    """That of the standard errors, and whether it is also the last, as on large data."""
+    wide, last = for_errors(rule.term, problem.n_distinct), _last_smoothing(problem, rule, near)
+    return (last, True) if not problem.is_exact(rule.term) and wide.is_close_to(last) else (wide, False)
 
 
 def _last_smoothing(problem: Problem, rule: StoppingRule, near: SmoothedSolution) -> Smoothing:
