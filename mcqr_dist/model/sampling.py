@@ -20,8 +20,10 @@ from mcqr_dist.products import gram, whiten
 
 _PILOT_ROWS, _ROWS_PER_COVARIATE = 4096, 30
 _ROWS_PER_ROOT, _SAMPLE_CELLS = 16, 2**22  # with 16·√n rows in the sample, one correction usually leaves little enough
-_ONE_IN, _MANY_ROWS = 32, 2**18  # of large data, so that three passes of Newton's method usually do
 _HELD_ROWS = 40_000  # the driver holds an eighth of the rows up to this many, or as many as the pilot needs
+# Of many millions, one row in so many is refined on and held, up to a limit. One correction and three passes of
+# Newton's method then usually do.
+_REFINED_ONE_IN, _HELD_ONE_IN, _MOST_ROWS = 128, 32, 2**18
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # its multiples are evenly spread, also along any period of the rows
 # An even sample must have this share of the rows' scatter in every direction, and no row with more than this leverage,
 # or than this many times the mean.
@@ -38,9 +40,9 @@ class SampleSizes(NamedTuple):
     @classmethod
     def of(cls, n_rows: int, p: int, d: int) -> SampleSizes:
         few = max(_PILOT_ROWS, _ROWS_PER_COVARIATE * p)
-        wanted = max(int(_ROWS_PER_ROOT * np.sqrt(n_rows)), min(n_rows // _ONE_IN, _MANY_ROWS))
-        refined = max(few, min(wanted, _SAMPLE_CELLS // (p + d)))
-        held = max(min(n_rows // 8, _HELD_ROWS), refined)
+        room, by_root = _SAMPLE_CELLS // (p + d), int(_ROWS_PER_ROOT * np.sqrt(n_rows))
+        refined = max(few, min(by_root, room), min(n_rows // _REFINED_ONE_IN, _MOST_ROWS, room))
+        held = max(refined, min(n_rows // 8, _HELD_ROWS), min(n_rows // _HELD_ONE_IN, _MOST_ROWS, room))
         return cls(few, refined, held if n_rows > 2 * held else n_rows)
 
 
