@@ -13,7 +13,7 @@ from mcqr_dist.model.problem import Problem
 from mcqr_dist.model.screening import SET_ASIDE
 from mcqr_dist.solvers.solve import Solution
 
-_CLOSE = 0.05  # whitened; fitted values this near the final ones give errors within 1% (tests/test_stages.py)
+_CLOSE = 0.05  # whitened; fitted values this near the final ones give errors within about 1% (tests/test_stages.py)
 
 
 class Summary(NamedTuple):
