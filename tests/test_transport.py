@@ -24,17 +24,31 @@ def dense(coupling, m):
     st.integers(-7, 1),
     st.integers(-3, 5),
     st.booleans(),
+    st.sampled_from([1, 30, 300, 3000]),
 )
-def test_shares_are_the_projection_of_the_scores(seed, k, m, band_power, size_power, tied):
+def test_shares_are_the_projection_of_the_scores(seed, k, m, band_power, size_power, tied, n):
     rng = np.random.default_rng(seed)
     points, prices = rng.normal(size=(m, k)), rng.normal(size=m) * 10.0 ** min(size_power, 2)
-    residuals = rng.standard_cauchy((k, 300)) * 10.0**size_power
+    residuals = rng.standard_cauchy((k, n)) * 10.0**size_power
     if tied:
         points, prices, residuals = points.round(), prices.round(), residuals.round()
     bands = 10.0**band_power * (1 + np.linalg.norm(residuals, axis=0))
     scores = residuals.T @ points.T - prices
     expected = simplex_projection((scores - scores.max(axis=1, keepdims=True)) / bands[:, None])
     np.testing.assert_allclose(dense(shared.assign(residuals, bands, points, prices), m), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("k", [1, 2, 3])
+@pytest.mark.parametrize("band", [1e-9, 1e-2, 1.0])
+def test_shortlists_miss_no_point_when_all_are_in_use_and_some_rows_are_odd(k, band):
+    rng = np.random.default_rng(k)
+    points, residuals = rng.normal(size=(100, k)), rng.standard_t(3, (k, 20_000))
+    prices, bands = np.sum(points**2, axis=1) / 2, band * rng.lognormal(size=20_000)
+    usable = rng.random(20_000) > 0.05
+    scores = residuals.T[usable] @ points.T - prices
+    expected = simplex_projection((scores - scores.max(axis=1, keepdims=True)) / bands[usable, None])
+    residuals[0, ~usable] = rng.choice([np.nan, np.inf, -np.inf], np.sum(~usable))
+    np.testing.assert_allclose(dense(shared.assign(residuals, bands, points, prices), 100)[usable], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("k", "p"), [(1, 4), (2, 3), (3, 7), (2, 21)])
