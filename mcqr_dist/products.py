@@ -18,12 +18,12 @@ def gram_precision(size: int, count: int) -> type[np.floating[Any]]:
 
     Single precision is twice as fast, and its rounding is lost in the sampling noise once the terms are many.
     """
-    return np.float32 if size >= 32 and count >= 4 * size else np.float64
+    return np.float32 if count >= (4 * size if size >= 32 else 4 * _RUN) else np.float64
 
 
 def gram(values: Floats) -> Floats:
     """values·valuesᵀ, in double precision."""
-    if len(values) ** 2 > _SMALL or values.dtype == np.float32:
+    if len(values) ** 2 > _SMALL:
         return np.asarray(np.dot(values, values.T), float)
     return _inner(values, values, True)
 
@@ -80,7 +80,7 @@ def _inner(left: Floats, right: Floats, symmetric: bool) -> Floats:
             r2, r3 = line_of(right, min(b + 2, p - 1), start, _RUN), line_of(right, min(b + 3, p - 1), start, _RUN)
             for a in range(b * symmetric, k, 2):
                 one, two = line_of(left, a, start, _RUN), line_of(left, min(a + 1, k - 1), start, _RUN)
-                s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = 0.0
+                s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = left.dtype.type(0)
                 for i in range(len(one)):
                     s0, s1, s2, s3 = s0 + one[i] * r0[i], s1 + one[i] * r1[i], s2 + one[i] * r2[i], s3 + one[i] * r3[i]
                     t0, t1, t2, t3 = t0 + two[i] * r0[i], t1 + two[i] * r1[i], t2 + two[i] * r2[i], t3 + two[i] * r3[i]

@@ -17,7 +17,7 @@ class Quantiles:
     weights: Floats  # (m,)
 
     @classmethod
-    def of(cls, values: Floats, weights: Floats | None) -> Quantiles:
+    def of(cls, values: Floats, weights: Floats | None, *, runs: bool = False) -> Quantiles:
         n = values.shape[1]
         if n <= _POINTS:
             return cls(np.ascontiguousarray(values), np.ones(n) if weights is None else weights)
@@ -26,12 +26,16 @@ class Quantiles:
             return cls(
                 np.array([np.sort(line)[(levels * n).astype(int)] for line in values]), np.full(_POINTS, n / _POINTS)
             )
-        chosen = [quantile(line, weights, levels) for line in values]
+        chosen = [quantile(line, weights, levels, runs=runs) for line in values]
         return cls(np.array(chosen), np.full(_POINTS, weights.sum() / _POINTS))
 
     def __add__(self, other: Quantiles) -> Quantiles:
         values, weights = np.hstack([self.values, other.values]), np.append(self.weights, other.weights)
-        return Quantiles(values, weights) if len(weights) <= 8 * _POINTS else Quantiles.of(values, weights)
+        both = Quantiles(values, weights)
+        return both if len(weights) <= 8 * _POINTS else both.condensed()
+
+    def condensed(self) -> Quantiles:
+        return Quantiles.of(self.values, self.weights, runs=True)
 
 
 def quantile(values: Floats, weights: Floats, levels: Floats | float, *, runs: bool = False) -> Floats:

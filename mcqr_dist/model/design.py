@@ -64,6 +64,13 @@ class Moments:
             slopes = self.cross[:, columns] @ invert_gram(self.x_scatter[np.ix_(columns, columns)])
             return np.column_stack([self.y_mean - slopes @ self.x_mean[columns], slopes])
 
+    def gram(self, columns: list[int], origin: Floats) -> Floats:
+        """The mean of (1, z)·(1, z)ᵀ, where z is these covariates less `origin`."""
+        mean = np.append(1.0, self.x_mean[columns] - origin)
+        products = np.outer(mean, mean)
+        products[1:, 1:] += self.x_scatter[np.ix_(columns, columns)] / self.weight
+        return products
+
     def require_squares(self, names: list[str]) -> None:
         if huge := [name for name, ok in zip(names, np.isfinite(self.x_scatter.diagonal()), strict=True) if not ok]:
             raise InputError(f"The values of {', '.join(huge)} are too large to square. Rescale, or blank them out.")

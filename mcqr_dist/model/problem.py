@@ -28,8 +28,8 @@ from mcqr_dist.options import MAX_BLOCK_CELLS, ModelOptions, completed, is_adapt
 from mcqr_dist.products import whiten
 from mcqr_dist.progress import Progress
 
-# Up to this many rows times reference points, and coefficients in a term, exact matching is the faster way to finish.
-_SMALL_CELLS, _FEW_COEFFICIENTS = 2**14, 32
+# Up to this many rows times reference points, and covariates, exact matching is the faster way to finish.
+_SMALL_CELLS, _FEW_COVARIATES = 2**14, 5
 _TIGHT = 0.005  # with a smaller tol, any data that fits in one block is finished by exact matching
 _ADAPTIVE_PRECISION = 9.0  # a learnt reference divides a variance by up to about this (benchmarks/adaptive.py)
 _NO_WEIGHT = 1e-3  # a row that keeps less has none
@@ -143,6 +143,7 @@ def prepare(dataset: Dataset, given: ModelOptions, *, correlated: bool = True, f
         (moved[id(first)], moved[id(refined)]),
         marginals,
         everything,
+        moments.gram(covariates.columns, origin),
         n_free,
         least_step,
         whiten=standardised and correlated,
@@ -241,11 +242,11 @@ def _fade(kept: Floats, fading: Floats, given: Floats, z: Floats, squares: Float
 
 def _is_small(n_rows: int, p: int, terms: list[Term], options: ModelOptions) -> bool:
     """Whether to finish with the data as one exact block."""
-    cells, unknowns = n_rows * max(term.size for term in terms), p * max(term.dim for term in terms)
+    cells = n_rows * max(term.size for term in terms)
     rounded = options["standardize"] and any(smooths_rounding(term, options["tol"]) for term in terms)
     if n_rows > options["block_size"] or rounded:
         return False
-    return options["tol"] < _TIGHT or (cells <= _SMALL_CELLS and unknowns <= _FEW_COEFFICIENTS)
+    return options["tol"] < _TIGHT or (cells <= _SMALL_CELLS and p <= _FEW_COVARIATES)
 
 
 def _require_block_size(rows: int, terms: list[Term]) -> None:

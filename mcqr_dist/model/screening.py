@@ -13,7 +13,7 @@ import numpy as np
 from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
-from mcqr_dist.kernels import kernel
+from mcqr_dist.kernels import kernel, line_of
 from mcqr_dist.model.design import Columns, invert_gram
 from mcqr_dist.model.pilot import PilotFit
 from mcqr_dist.model.resolution import Marginals
@@ -40,6 +40,7 @@ _WINDOW = np.bartlett(9)  # harms within a factor of about 2 are counted togethe
 _KNEE = 0.37  # makes a covariate's scale, at which z²/(z² + knee) averages 1/2, the standard deviation of a Gaussian
 _LEAST_SCALE = 0.2  # times the median deviation
 _NUDGE = 1.1  # of a row's size, for the derivative of its weight
+_RUN = 1024
 
 
 class Verdict(NamedTuple):
@@ -67,7 +68,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, measures: Measures, weights: Floats) -> Counts:
-        logs = np.log1p(np.minimum(measures.remoteness, 1e30).astype(np.float32))
+        logs = np.log(1 + np.minimum(measures.remoteness, 1e30).astype(np.float32))  # log1p seldom uses vectors
         return cls(*_histograms(measures.size, logs, weights, measures.typical))
 
 
@@ -183,24 +184,27 @@ def _fall[Share: (float, Floats)](value: Share) -> Share:
 @kernel
 def _measure(z: Floats, squares: Floats, d: int, centres: Floats, inverse_scales: Floats, n: float) -> Floats:
     """Remoteness is the larger of a row's mean and its largest squared standardised covariate, over what is usual."""
-    out, count = np.zeros((4, len(squares))), 0
-    distance, size, largest, total = out[0], out[1], out[2], out[3]
+    out, count = np.empty((4, len(squares))), 0
     for j in range(len(z)):
-        if inverse_scales[j] > 0:
-            count += 1
-            line, centre, inverse = np.ascontiguousarray(z[j]), centres[j], inverse_scales[j]  # so it can use vectors
-            for i in range(len(line)):
+        count += inverse_scales[j] > 0
+    count = max(count, 1)
+    usual_largest = 1 + 1.3 * np.log(count)  # the mean of the largest of so many squared Gaussians, within 5%
+    for start in range(0, len(squares), _RUN):
+        largest, total, own = np.zeros(_RUN), np.zeros(_RUN), np.ascontiguousarray(squares[start : start + _RUN])
+        for j in range(len(z)):
+            line, centre, inverse = line_of(z, j, start, _RUN), centres[j], inverse_scales[j]
+            for i in range(len(line) if inverse > 0 else 0):
                 square = min(((line[i] - centre) * inverse) ** 2, 1e280)
                 total[i] += square
                 largest[i] = max(largest[i], square)
-    count = max(count, 1)
-    usual_largest = 1 + 1.3 * np.log(count)  # the mean of the largest of so many squared Gaussians, within 5%
-    for i in range(len(squares)):
-        # A remote row that follows the model is only as far from the pilot as the pilot is uncertain there.
-        doubt = 1 + min(_PILOT_VARIANCE / n * total[i], _MOST_DOUBT)
-        distance[i], size[i] = np.sqrt(squares[i] / d), np.sqrt(squares[i] / (d * doubt))
-        largest[i] = remoteness = max(largest[i] / usual_largest, total[i] / count)
-        total[i] = max(_fall(remoteness / _REMOTE), _LEAST_SAY / max(remoteness, 1.0))
+        distance, size, remoteness, typical = out[0, start:], out[1, start:], out[2, start:], out[3, start:]
+        for i in range(len(own)):
+            # A remote row that follows the model is only as far from the pilot as the pilot is uncertain there.
+            doubt = 1 + min(_PILOT_VARIANCE / n * total[i], _MOST_DOUBT)
+            distance[i], size[i] = np.sqrt(own[i] / d), np.sqrt(own[i] / (d * doubt))
+        for i in range(len(own)):
+            remoteness[i] = far = max(largest[i] / usual_largest, total[i] / count)
+            typical[i] = max(_fall(far / _REMOTE), _LEAST_SAY / max(far, 1.0))
     return out
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.partitions import add_all
@@ -24,6 +25,8 @@ from mcqr_dist.randomness import generic_direction
 
 _ROWS_FOR_SHAPE = 5  # for each parameter of a response; with fewer, the responses are only scaled
 _ROWS_FOR_SCREEN = 1.5  # for each coefficient of a response, beyond the first ten
+# Rows that are set aside can be subtracted from a Gram matrix if the others hold this share of it in every direction.
+_SAFE_SHARE = 1e-4
 
 # These set how fast the fixed point is reached, and how closely.
 _ROUGH, _CORRECTED, _FINE = 0.02, 1e-3, 5e-4  # changes of the pilot in a step, in whitened units
@@ -60,6 +63,7 @@ def standardise(
     samples: tuple[Columns, Columns],
     marginals: Marginals,
     everything: Passes[Columns] | None,
+    gram: Floats,
     n: float,
     least_step: Floats | float,
     *,
@@ -69,8 +73,8 @@ def standardise(
 ) -> Standardisation:
     """`samples` have the first two `SampleSizes`, and `marginals` describes the covariates of the first.
 
-    `everything` is None if they are all the rows. `n` is the effective number of those. `precision` is how many
-    times smaller than usual the slopes' variance may be.
+    `everything` is None if they are all the rows. Of those, `gram` is the Gram matrix of (1, z) and `n` the effective
+    number. `precision` is how many times smaller than usual the slopes' variance may be.
     """
     (sample, larger), (d, p) = samples, (len(samples[0].y), len(samples[0].z))
     marks = generic_direction(p) / marginals.spread @ sample.z
@@ -98,12 +102,12 @@ def standardise(
 
     if everything is None:
         state = search.settle(state, _FINE)
-        kept = _Kept.of(sample.z, sample.weights * _verdict(state, sample).kept)
+        kept = _Kept.of(sample, sample.weights * _verdict(state, sample).kept)
     else:
         state, search = search.settle(state, _ROUGH / 2), replace(search, sample=larger)
         if len(larger) > 2 * len(sample):
             state = search.settle(state, 0.3 / np.sqrt(len(larger)))
-        state, kept = search.correct(state, everything, n * precision)
+        state, kept = search.correct(state, everything, gram, n * precision)
     return Standardisation(
         state.pilot, state.screen, resolution, state.atom_shares, coarse, kept.gram, kept.gram[0, 0] ** 2 / kept.squares
     )
@@ -137,20 +141,25 @@ class _Kept(NamedTuple):
     squares: float  # of the weights
 
     @classmethod
-    def of(cls, z: Floats, weights: Floats) -> _Kept:
-        return cls(design_gram(z, weights), weights.dot(weights))
+    def of(cls, rows: Columns, kept: Floats, *, less_all: bool = False) -> _Kept:
+        """With `less_all`, the Gram matrix is less that of all the rows, and so takes only those that lose weight."""
+        if less_all:
+            at = np.flatnonzero(kept != rows.weights)
+            return cls(-design_gram(rows.z[:, at], rows.weights[at] - kept[at]), kept.dot(kept))
+        return cls(design_gram(rows.z, kept), kept.dot(kept))
 
 
 def _all_sums(
-    pilot: PilotFit, screen: Screen | None, equations: Equations, with_kept: bool, rows: Columns
+    pilot: PilotFit, screen: Screen | None, equations: Equations, less_all: bool | None, rows: Columns
 ) -> tuple[PilotSums, ScreenSums | None, _Kept | None]:
-    """The query of a correction."""
+    """The query of a correction. It leaves out the kept rows' sums if `less_all` is None."""
     residuals, screened, kept, say = pilot.residuals(rows.z, rows.y), None, rows.weights, rows.weights
     if screen is not None:
         measures = screen.measure(rows.z, residuals.squares)
         verdict = screen.weigh(rows.z, measures)
         screened, kept, say = screen.sums(rows, measures, verdict), kept * verdict.kept, say * verdict.say
-    return equations.sums(residuals, rows, say)[0], screened, _Kept.of(rows.z, kept) if with_kept else None
+    design = None if less_all is None else _Kept.of(rows, kept, less_all=less_all)
+    return equations.sums(residuals, rows, say)[0], screened, design
 
 
 @dataclass(frozen=True)
@@ -197,15 +206,16 @@ class _Search:
             state, before = self._fit(state, rows.weights * shares[1], tolerance, shift and shift.sums), shares
         return state
 
-    def correct(self, state: _State, everything: Passes[Columns], n: float) -> tuple[_State, _Kept]:
+    def correct(self, state: _State, everything: Passes[Columns], gram: Floats, n: float) -> tuple[_State, _Kept]:
         """Solve the sample's equations again, shifted by how far they stand from those of all the rows.
 
         The sums over the kept rows come from the first pass: whitening the covariates moves no estimate.
         """
         rows, root, kept, verdict = self.sample, np.sqrt(n), None, _verdict(state, self.sample)
         shifts, moves = list[PilotSums](), [np.inf, np.inf]
+        less_all = not lapack.dpotrf(state.design - _SAFE_SHARE * np.diag(np.diag(gram)))[1]
         for _ in range(_MAX_CORRECTIONS):
-            query = partial(_all_sums, state.pilot, state.screen, self.equations, kept is None)
+            query = partial(_all_sums, state.pilot, state.screen, self.equations, less_all if kept is None else None)
             whole, screened, design = everything.total(partial(in_slabs, query, width=32 * len(rows.z)))
             kept, part = design if kept is None else kept, self._sums(state.pilot, rows.weights * verdict.say)[0]
             shift = PilotSums(*(of_all - of_sample for of_all, of_sample in zip(whole, part, strict=True)))
@@ -226,7 +236,7 @@ class _Search:
             if root * turned * _SAMPLE_NOISE / np.sqrt(len(rows)) < _SHAPE_LEFT and moves[-1] < _WEIGHTS_MOVED:
                 break
         assert kept is not None
-        return state, kept
+        return state, kept._replace(gram=gram + kept.gram) if less_all else kept
 
     def _overfit(self, own: PilotFit, moved: PilotFit, weights: Floats, sums: PilotSums) -> PilotSums:
         """What a shift misses, given the `sums` at the sample's `own` fit.
