@@ -82,6 +82,18 @@ def test_help_imports_no_numerical_library():
     assert not {"numpy", "ot", "dask", "numba", "pandas"} & set(loaded)
 
 
+@pytest.mark.parametrize(("options", "imports_pot"), [([], False), (["--method", "blocks"], True)])
+def test_a_fit_imports_pot_only_to_match_a_block_and_never_scikit_learn(tmp_path, options, imports_pot):
+    mcqr_dist.simulate(data := tmp_path / "data.zarr", rows=3000, noise="gaussian")
+    code = "import sys, mcqr_dist_cli.main as cli; cli.main(standalone_mode=False); print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "fit", data, *options], capture_output=True, text=True, check=True
+    )
+    loaded = done.stdout.splitlines()[-1].split()
+    assert ("ot" in loaded) == imports_pot
+    assert "sklearn" not in loaded
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

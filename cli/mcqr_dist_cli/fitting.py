@@ -9,7 +9,7 @@ from mcqr_dist.options import FORMATS, NOISES, DataOptions, FitOptions, Interval
 from mcqr_dist.text import printable, rows_used
 from mcqr_dist_cli.display import progress_display
 from mcqr_dist_cli.shared import finish, formula_option, given, interval_option, json_option, load_fit, options_of
-from mcqr_dist_cli.startup import import_pot_alone
+from mcqr_dist_cli.startup import pot_alone
 
 verbose_option = click.option("--verbose", is_flag=True, help="Also say how the solver ended.")
 
@@ -36,9 +36,8 @@ def fit(
         raise click.UsageError('--by needs a table and a formula, such as --formula "y1 + y2 ~ x1 + C(g)".')
     if by is not None and verbose:
         raise click.UsageError("--verbose describes one fit, so it cannot go with --by.")
-    import_pot_alone()
     result: mcqr_dist.Fit | mcqr_dist.GroupFits
-    with progress_display() as progress:
+    with pot_alone(), progress_display() as progress:
         if by is None or formula is None:
             result = mcqr_dist.fit(data, formula, out=out, progress=progress, **given(options))
         else:
@@ -79,8 +78,7 @@ def summary(
 @json_option
 def compare(data: str, formula: str | None, as_json: bool, **options: Any) -> None:
     """Put MCQR's slopes beside the adaptive fit, coordinate-wise CQR, a spatial quantile and least squares."""
-    import_pot_alone()
-    with progress_display() as progress:
+    with pot_alone(), progress_display() as progress:
         result = mcqr_dist.compare(data, formula, progress=progress, **given(options))
     finish(result, as_json)
 

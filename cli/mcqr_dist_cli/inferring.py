@@ -17,7 +17,7 @@ from mcqr_dist_cli.shared import (
     options_of,
     out_option,
 )
-from mcqr_dist_cli.startup import import_pot_alone
+from mcqr_dist_cli.startup import pot_alone
 
 
 @click.command()
@@ -33,8 +33,7 @@ from mcqr_dist_cli.startup import import_pot_alone
 @json_option
 def bootstrap(data: str, formula: str | None, out: str | None, as_json: bool, **options: Any) -> None:
     """Fit DATA with bootstrap standard errors. With --out, the same command resumes after an interruption."""
-    import_pot_alone()
-    with progress_display() as progress:
+    with pot_alone(), progress_display() as progress:
         result = mcqr_dist.bootstrap(data, formula, out=out, progress=progress, **given(options))
     finish(result, as_json)
 

@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 
 
 @contextmanager
@@ -21,14 +20,15 @@ def few_collections() -> Iterator[None]:
         gc.freeze()
 
 
-def import_pot_alone() -> None:
-    """Import POT without the optional libraries that `emd` has no use for. Saves 0.6 s, and more beside PyTorch."""
+@contextmanager
+def pot_alone() -> Iterator[None]:
+    """If a fit imports POT, it leaves out libraries that `emd` has no use for. Saves 0.6 s, and more beside PyTorch."""
     for framework in ("PYTORCH", "JAX", "CUPY", "TENSORFLOW"):
         os.environ.setdefault(f"POT_BACKEND_DISABLE_{framework}", "1")  # local workers inherit it
     hidden = [name for name in ("sklearn", "networkx") if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        import_module("ot")
+        yield
     finally:
         for name in hidden:
             del sys.modules[name]

@@ -10,7 +10,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.execution.journal import journalled
@@ -125,6 +124,8 @@ def _mix(moments: Floats, errors: Floats, stride: float, promised: float) -> tup
     Squaring the linear part about a large constant makes this a nearest-point problem, which non-negative
     least squares solves to rounding error. The only effect is to shorten t a little.
     """
+    from scipy.optimize import nnls  # slow to import, and most fits match no block
+
     unit = max(promised, 1e-300)
     columns = np.vstack(
         [moments.T * np.sqrt(stride / unit), (errors / unit + _LIFT) / np.sqrt(_LIFT), np.ones(len(errors))]

@@ -36,7 +36,8 @@ def match_block(residuals: Floats, weights: Floats, points: Floats, warm: Floats
     costs += prices
     # emd returns an empty plan when every cost is negative, and a poor one when costs are far from 1.
     costs -= costs.min(axis=1, keepdims=True)
-    scale = float(np.median(largest := costs.max(axis=1))) or float(largest.max()) or 1.0
+    largest = np.sort(costs.max(axis=1))
+    scale = float(largest[n // 2] or largest[-1] or 1.0)
     if not np.isfinite(largest.sum()):
         raise SolverError("A transport cost is not finite, which emd would report as solved.")
     costs /= scale

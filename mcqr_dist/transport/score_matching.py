@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import nnls
 
 from mcqr_dist.arrays import Floats
 from mcqr_dist.kernels import kernel
@@ -164,6 +163,8 @@ def best_score(moments: ScoreMoments, directions: Floats, n: float, resolution: 
 
 def _minimise(covariance: Floats, divergence: Floats, chosen: NDArray[np.bool]) -> Floats:
     """The amounts θ ≥ 0 of the chosen atoms that minimise θᵀ·covariance·θ - 2·θᵀ·divergence."""
+    from scipy.optimize import nnls  # slow to import, and most fits learn no reference
+
     amounts, units = np.zeros(len(chosen)), np.sqrt(np.diag(covariance)[chosen])
     if len(units):
         root = cholesky(covariance[np.ix_(chosen, chosen)] / np.outer(units, units) + _RIDGE * np.eye(len(units)))

@@ -18,7 +18,7 @@ from mcqr_dist.transport.shortlists import shortlists
 _TILE = 256
 _ROUNDING = 2.0**-22  # of a score in single precision, for each of its parts
 _MIXED = 1.25  # candidates for each row
-_MANY = 6  # with more candidates, raising a row's cut is faster than scoring them all exactly
+_MANY = 16  # with more candidates, raising a row's cut is faster than scoring them all exactly
 
 
 class Coupling(NamedTuple):
