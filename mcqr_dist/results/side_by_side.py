@@ -1,7 +1,7 @@
 """Several fits in one table, with a column for each."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,8 +42,9 @@ def table(
         raise InputError(
             "table takes fits or the paths of saved fits, one to an argument: table(a, b), or table(*fits)."
         )
-    titles = titles_of(fits) if names is None else [*map(str, names)]
-    if isinstance(names, str) or not len(titles) == len({*titles}) == len(fits):
+    listed = isinstance(names, Iterable) and not isinstance(names, str)
+    titles = titles_of(fits) if names is None else [*map(str, names if listed else ())]
+    if not len(titles) == len({*titles}) == len(fits):
         raise InputError(f"names must list {len(fits)} different titles, one for each fit, not {names!r}.")
     loaded = [fit if isinstance(fit, Record) else Record.read(fit) for fit in fits]
     key = []
