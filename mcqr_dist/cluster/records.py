@@ -134,7 +134,7 @@ def load(name: str) -> ClusterRecord:
         raise InputError(f"There is no cluster named {name}. {others}")
     if folder.stat().st_uid != os.getuid():
         raise InputError(f"{folder} belongs to another user, so its address and keys are not used.")
-    from mcqr_dist.saved import read_saved
+    from mcqr_dist.loading import read_saved
 
     try:
         return replace(read_saved(folder / RECORD, ClusterRecord, "a cluster record", _VERSION), name=name)

@@ -13,7 +13,8 @@ from mcqr_dist.data.location import Location
 from mcqr_dist.data.members import Members
 from mcqr_dist.data.rows import Origin
 from mcqr_dist.errors import InputError
-from mcqr_dist.saved import Count, LeftOut, SavedEncoding, versioned
+from mcqr_dist.loading import versioned
+from mcqr_dist.saved import Count, LeftOut, SavedEncoding
 
 STORE_KEY = "mcqr_dist"  # the attribute in which a converted store describes itself
 STORE_VERSION = 2

@@ -10,12 +10,13 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.data.rows import column_names, label_of
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, plain
+from mcqr_dist.loading import read_saved
 from mcqr_dist.minimax.cuts import Point
 from mcqr_dist.minimax.features import Features, Gaussian, Linear, Patterns, Thresholds, imputed
 from mcqr_dist.minimax.options import ClassifierOptions, classifier_options
 from mcqr_dist.minimax.program import Intervals
 from mcqr_dist.minimax.rules import probabilities
-from mcqr_dist.saved import Count, SavedEncoding, read_saved
+from mcqr_dist.saved import Count, SavedEncoding
 from mcqr_dist.text import aligned, printable
 
 FORMAT_VERSION = 2  # which adds Gaussian features. Other classifiers are still saved as 1, for earlier releases.

@@ -12,9 +12,10 @@ from mcqr_dist.arrays import Floats
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain, write_text
 from mcqr_dist.inference.bootstrap import Draws
+from mcqr_dist.loading import checked, versioned
 from mcqr_dist.options import ReadOptions, declared
 from mcqr_dist.results.record import Record, Setting
-from mcqr_dist.saved import Count, checked, versioned
+from mcqr_dist.saved import Count
 
 CHECKPOINT_VERSION = 2
 

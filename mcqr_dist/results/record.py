@@ -13,18 +13,9 @@ from msgspec import Meta
 from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import PathLike, guard_output, json_text, plain, write_text
+from mcqr_dist.loading import read_saved
 from mcqr_dist.options import fit_options
-from mcqr_dist.saved import (
-    Count,
-    LeftOut,
-    Number,
-    SavedEncoding,
-    SavedFactor,
-    SavedScreen,
-    SavedTransport,
-    Vector,
-    read_saved,
-)
+from mcqr_dist.saved import Count, LeftOut, Number, SavedEncoding, SavedFactor, SavedScreen, SavedTransport, Vector
 
 FORMAT_VERSION = 2
 

@@ -13,7 +13,8 @@ from mcqr_dist.data.tables.cells import Labels
 from mcqr_dist.data.tables.table import matching
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
-from mcqr_dist.saved import SavedEncoding, SavedVariable, checked
+from mcqr_dist.loading import checked
+from mcqr_dist.saved import SavedEncoding, SavedVariable
 
 
 @dataclass(eq=False)
