@@ -89,6 +89,7 @@ def test_the_command_names_models_by_their_files(fits, tmp_path):
     assert printed.split()[:3] == ["term", "small", "large"]
     assert printed.rstrip() == mcqr_dist.table(*paths)
     assert "Brackets hold 50% intervals." in CliRunner().invoke(summary, [*paths, "--level", "0.5"]).stdout
-    for given, keywords in (([], {}), ([fits], {}), (fits, {"names": ["a", "a"]}), (fits, {"format": "html"})):
+    bad_names = [(fits, {"names": names}) for names in (["a", "a"], "ab", 3)]
+    for given, keywords in (([], {}), ([fits], {}), (fits, {"format": "html"}), *bad_names):
         with pytest.raises(mcqr_dist.InputError):
             mcqr_dist.table(*given, **keywords)
