@@ -139,8 +139,11 @@ def _curvature(
     for place in range(shared):
         i = chosen[place]
         key = labels[targets[starts[i]]] + labels[targets[starts[i] + np.uint32(1)]]
-        for at in range(starts[i] + np.uint64(2), np.uint64(starts[i + 1])):
-            key += labels[targets[at]]
+        if starts[i + 1] - starts[i] < m:  # the set of all points is common under ties, and needs no sum
+            for at in range(starts[i] + np.uint64(2), np.uint64(starts[i + 1])):
+                key += labels[targets[at]]
+        else:
+            key = np.uint64(0)
         slot = np.int64(key) & mask
         while table[slot] and keys[table[slot]] != key:
             slot = (slot + 1) & mask

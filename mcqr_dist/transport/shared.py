@@ -17,8 +17,8 @@ from mcqr_dist.transport.shortlists import shortlists
 
 _TILE = 256
 _ROUNDING = 2.0**-22  # of a score in single precision, for each of its parts
-_MIXED = 1.25  # candidates for each row
-_MANY = 16  # with more candidates, raising a row's cut is faster than scoring them all exactly
+# Candidates for each row, and their share of the points. These set the time, and never the coupling.
+_MIXED, _MANY, _NEARLY_ALL = 1.25, 2.0, 0.9
 
 
 class Coupling(NamedTuple):
@@ -58,6 +58,7 @@ def _assign(
     tile, scores = np.empty((k + 2, _TILE), np.float32), np.empty(runs * WIDTH, np.float32)
     masks, found = np.empty((runs, _TILE), np.uint16), np.empty((4, _TILE), np.uint32)
     starts, targets, shares = np.zeros(n + 1, np.uint32), np.empty(0, np.uint32), np.empty(0)
+    many, depths = True, np.full(len(firsts), np.inf, np.float32)
     for base in range(0, n, _TILE):
         own, places = np.ascontiguousarray(bands[base : base + _TILE]), cells[base:]
         for i in range(len(own)):
@@ -67,7 +68,8 @@ def _assign(
             for i in range(len(own)):
                 tile[a, i] = line[i]
                 tile[k + 1, i] += abs(line[i]) * (reach * _ROUNDING * (k + 2))
-        candidates = _find_candidates(k, tile, len(own), places, firsts, table, scores, masks, found)
+        candidates = _find_candidates(k, tile, len(own), places, firsts, table, scores, masks, found, many, depths)
+        many = _MANY < candidates / len(own) < _NEARLY_ALL * m
         filled, mixed = starts[base], candidates > _MIXED * len(own)
         if filled + candidates + 2 * _TILE >= len(shares):
             room = (filled + candidates) * (n + n // 4) // (base + len(own)) + 2 * _TILE + 1
@@ -95,12 +97,14 @@ def _find_candidates(
     scores: Floats,
     masks: Integers,
     found: Integers,
+    many: bool,
+    depths: Floats,
 ) -> int:
     """Set a bit for each listed point that may get a share of a row. Returns how many there are in all.
 
     `tile` holds the rows' residuals, their bands and their scores' rounding errors. `found` gets each row's number of
     candidates, the places of its first and last, and its list's first run. That run stays out of the loops, since most
-    lists have no other.
+    lists have no other. With `many` candidates, the cuts are raised, and `depths` keeps each cell's last.
     """
     candidates = 0
     for i in range(n):
@@ -111,22 +115,24 @@ def _find_candidates(
             score = _scores(k, table, first + run, tile, i)
             lanes.store(scores, run, score)
             best = lanes.larger(best, score)
-        cut, before = lanes.largest(best) - band - error, np.intp(2**30)
-        while True:
-            masks[0, i] = bits = lanes.above(head, cut)
-            count, low, high = lanes.count_bits(bits), lanes.lowest_bit(bits) % WIDTH, lanes.highest_bit(bits)
+        top = lanes.largest(best)
+        cut = top - band - error
+        if many:  # A step of Michelot's method gives a safe cut from any guess, and the cell's last row a good guess.
+            guess = top - min(band, depths[cells[i]]) - error
+            excess, count = lanes.plus_excess(lanes.spread(0), head, guess), lanes.count_bits(lanes.above(head, guess))
             for run in range(1, runs):
-                masks[run, i] = bits = lanes.above(lanes.load(scores, run), cut)
-                low = low if count else WIDTH * run + lanes.lowest_bit(bits) % WIDTH
-                count, high = count + lanes.count_bits(bits), WIDTH * run + lanes.highest_bit(bits) if bits else high
-            if count <= _MANY or count >= before - 1:
-                break
-            # A step of Michelot's method, less its rounding error.
-            excess = lanes.plus_excess(lanes.spread(0), head, cut)
-            for run in range(1, runs):
-                excess = lanes.plus_excess(excess, lanes.load(scores, run), cut)
-            total, before = lanes.total(excess), count
-            cut += max((total - band) / np.float32(count) - error - np.float32(_ROUNDING) * total, np.float32(0))
+                score = lanes.load(scores, run)
+                excess = lanes.plus_excess(excess, score, guess)
+                count += lanes.count_bits(lanes.above(score, guess))
+            total = lanes.total(excess)
+            cut = max(cut, guess + (total - band) / np.float32(count) - error - np.float32(_ROUNDING) * total)
+            depths[cells[i]] = top - cut
+        masks[0, i] = bits = lanes.above(head, cut)
+        count, low, high = lanes.count_bits(bits), lanes.lowest_bit(bits) % WIDTH, lanes.highest_bit(bits)
+        for run in range(1, runs):
+            masks[run, i] = bits = lanes.above(lanes.load(scores, run), cut)
+            low = low if count else WIDTH * run + lanes.lowest_bit(bits) % WIDTH
+            count, high = count + lanes.count_bits(bits), WIDTH * run + lanes.highest_bit(bits) if bits else high
         found[0, i], found[1, i], found[2, i] = count, WIDTH * first + low, WIDTH * first + max(low, high)
         found[3, i], candidates = first, candidates + count
     return candidates
