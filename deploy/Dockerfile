@@ -1,5 +1,5 @@
 # One image for the scheduler, the workers and the driver. From the repository's root:
-#     docker build --file deploy/Dockerfile --tag mcqr-dist:0.3.0 .
+#     docker build --file deploy/Dockerfile --tag mcqr-dist:0.3.1 .
 FROM python:3.14-slim
 
 COPY . /src

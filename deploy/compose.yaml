@@ -2,7 +2,7 @@
 name: mcqr-dist
 
 x-common: &common
-  image: mcqr-dist:0.3.0
+  image: mcqr-dist:0.3.1
   user: "${MCQR_USER:?Set MCQR_USER to the uid:gid that owns the keys and the data}"
   init: true
   volumes:

@@ -6,6 +6,7 @@ from scipy.optimize import minimize
 
 import mcqr_dist
 from mcqr_dist.solvers import adaptation
+from mcqr_dist.transport.binning import binned, nodes
 from mcqr_dist.transport.norms import match_round, simplex
 from mcqr_dist.transport.profiles import KNOTS, MIDDLE, PLACES
 from mcqr_dist.transport.score_matching import Score, best_score, score_moments, softened_norm
@@ -43,6 +44,21 @@ def test_logistic_noise_gets_its_own_score():
     assert np.sqrt(np.mean((score(residuals) - np.tanh(residuals / 1.2) / 0.6) ** 2)) < 0.04
     assert score.information == pytest.approx(1 / (3 * 0.6**2), rel=0.02)
     assert score.asymmetry == 0
+
+
+def information(rows, turn=0.0):
+    directions = np.array([[1, 0], [0, 1], [1, turn], [-turn, 1]])
+    return best_score(score_moments(*rows, directions), directions, 50_000, 0.0).information
+
+
+def test_binned_rows_of_smooth_noise_teach_what_the_rows_do():
+    rows = np.random.default_rng(0).logistic(size=(2, 50_000)) / 1.6, np.ones(50_000)
+    assert information(nodes(binned(*rows), 2)) == pytest.approx(information(rows), rel=0.01)
+
+
+def test_the_least_turn_of_an_axis_does_not_change_what_a_sharp_edge_teaches():
+    grid = nodes(binned(np.random.default_rng(0).exponential(size=(2, 50_000)) - 0.7, np.ones(50_000)), 2)
+    assert [information(grid, turn) for turn in (1e-6, -1e-6)] == pytest.approx([information(grid)] * 2, rel=1e-4)
 
 
 def test_a_round_matching_has_the_derivatives_of_its_value():

@@ -31,7 +31,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: scheduler
-          image: mcqr-dist:0.3.0
+          image: mcqr-dist:0.3.1
           command: [dask, scheduler, --protocol, tls, --port, "8786", --dashboard-address, "127.0.0.1:8787"]
           ports:
             - containerPort: 8786
@@ -58,7 +58,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: worker
-          image: mcqr-dist:0.3.0
+          image: mcqr-dist:0.3.1
           command:
             [dask, worker, "tls://mcqr-scheduler:8786", --nthreads, "1", --no-dashboard, --dashboard-address, "127.0.0.1:0"]
           resources:

@@ -15,7 +15,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: fit
-          image: mcqr-dist:0.3.0
+          image: mcqr-dist:0.3.1
           command:
             [mcqr-dist, fit, /data/data.zarr, --scheduler, "tls://mcqr-scheduler:8786", --wait, "600", --out, /data/fit.json]
           resources:

@@ -110,7 +110,7 @@ def adapt(problem: Problem, first: Solution, listener: Listener) -> Adaptation:
     n, exact = problem.n_distinct, problem.options["method"] == "blocks"
     lessons = [
         Lesson(term, wide.solution.slopes, first.centre[term.columns], _directions(problem, term), wide.query(term))
-        for term, wide in zip(problem.terms, first.wide, strict=True)
+        for term, wide in zip(problem.terms, map(SmoothedSolution.stepped, first.wide), strict=True)
         if not _is_coarse(problem, term)
     ]
     if not lessons:
