@@ -58,8 +58,12 @@ def whiten(matrix: Floats, z: Floats) -> tuple[Floats, Floats]:
 @kernel
 def _whiten(matrix: Floats, z: Floats) -> tuple[Floats, Floats]:
     p, n = z.shape
-    white, squares = np.zeros((p, n)), np.zeros(n)
+    white, squares = np.empty((p, n)), np.zeros(n)
     for start in range(0, n, _RUN):
+        for a in range(p):  # cleared only now, so that it is still in cache
+            line = line_of(white, a, start, _RUN)
+            for i in range(len(line)):
+                line[i] = 0
         _subtract(white, -1.0, matrix, z, start)
         norms = squares[start:]
         for a in range(p):

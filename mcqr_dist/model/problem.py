@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.data.rows import Rows
 from mcqr_dist.errors import InputError, RankError
 from mcqr_dist.execution.passes import Passes, Search
@@ -218,22 +218,25 @@ def _whitened_and_screened(
     white = Residuals(**given, stretch=stretch)
     if screen is None:
         return white, white
-    kept, fading, _ = screen.weigh(rows.z, screen.measure(rows.z, norms))
+    at, (kept, fading, _) = screen.suspects(rows.z, norms)
     z, squares = (z.copy(), squares.copy()) if both else (z, squares)
-    weights, kept, fading = _fade(kept, fading, rows.weights, z, squares)
+    weights, kept, fading = _fade(at, kept, fading, rows.weights, z, squares)
     return white, replace(white, z=z, squares=squares, weights=weights, kept=kept, fading=fading)
 
 
 @kernel
-def _fade(kept: Floats, fading: Floats, given: Floats, z: Floats, squares: Floats) -> tuple[Floats, Floats, Floats]:
-    """The weights, their shares and their logarithms' fading. A row with none moves to where it costs no digits."""
-    n = len(kept)
-    weights, shares, relative = np.empty(n), np.empty(n, np.float32), np.empty(n, np.float32)
-    for i in range(n):
-        share = kept[i] * (kept[i] >= _NO_WEIGHT)
-        weights[i], shares[i], relative[i] = given[i] * share, share, fading[i] / share if share else 0.0
-    for i in range(n):
-        if shares[i] == 0:
+def _fade(
+    at: Integers, kept: Floats, fading: Floats, given: Floats, z: Floats, squares: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """The weights, their shares and their logarithms' fading. A row with none moves to where it costs no digits.
+
+    `kept` and `fading` describe the rows `at`, and the others keep all their weight.
+    """
+    weights, shares, relative = given.copy(), np.ones(len(given), np.float32), np.zeros(len(given), np.float32)
+    for place, i in enumerate(at):
+        share = kept[place] * (kept[place] >= _NO_WEIGHT)
+        weights[i], shares[i], relative[i] = given[i] * share, share, fading[place] / share if share else 0.0
+        if share == 0:
             squares[i] = 0
             for c in range(len(z)):
                 z[c, i] = 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcqr_dist.arrays import Floats
+from mcqr_dist.arrays import Floats, Integers
 from mcqr_dist.errors import InputError
 from mcqr_dist.files import plain
 from mcqr_dist.kernels import kernel, line_of
@@ -120,6 +120,12 @@ class Screen(NamedTuple):
     def judge(self, z: Floats, y: Floats) -> Verdict:
         """For covariates (p, n) and responses (d, n)."""
         return self.weigh(z, self.measure(z, self.pilot.residuals(z, y).squares))
+
+    def suspects(self, z: Floats, squares: Floats) -> tuple[Integers, Verdict]:
+        """The rows whose residuals are large enough to lose any weight, and the verdict on those alone."""
+        at = np.flatnonzero(squares > _USUAL_SIZE**2 * len(self.pilot.centre))
+        z = z.take(at, axis=1)
+        return at, self.weigh(z, self.measure(z, squares[at]))
 
     def measure(self, z: Floats, squares: Floats) -> Measures:
         """`squares` holds the squared norms of the whitened residuals from the pilot."""
